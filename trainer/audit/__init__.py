@@ -1,0 +1,1 @@
+"""Which labels are wrong: verdicts, the label table and the report."""

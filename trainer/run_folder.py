@@ -1,0 +1,131 @@
+"""The files of a run folder, and their formats."""
+
+import json
+from typing import Any, Literal, get_args
+
+from pydantic import BaseModel
+from upath import UPath
+
+from data_pipelines.errors import WinnowError
+from data_pipelines.storage import Location, exists, locate, read_file, write_file
+
+FORMAT_VERSION = 1
+
+Verdict = Literal["clean", "mislabeled", "out_of_distribution"]
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+
+
+class RunInfo(BaseModel):
+    """What a run was trained on, and what its model expects."""
+
+    format_version: int = FORMAT_VERSION
+    dataset: str  # where the packed data set was when the run last started
+    data_fingerprint: str
+    classes: list[str]
+    model_name: str  # a timm name
+    image_size: int
+    crop_share: float  # evaluation takes this central share of an image's short side
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class Mixture(BaseModel):
+    """Two Gaussians over the `loss` column of the label table; the first is the clean one."""
+
+    weights: tuple[float, float]
+    means: tuple[float, float]
+    deviations: tuple[float, float]
+
+
+class Detection(BaseModel):
+    """How well wrong labels were found, among the samples whose truth is known."""
+
+    known: int
+    wrong: int
+    found: int
+    flagged: int
+    precision: float
+    recall: float
+    f1: float
+    auroc: float | None
+    calibration_error: float
+    suggestion_accuracy: float | None
+    out_of_distribution_auroc: float | None
+
+
+class Summary(BaseModel):
+    format_version: int = FORMAT_VERSION
+    method: str  # "audit" for `winnow audit`
+    samples: int
+    seconds: float
+    images_per_second: float
+    decoder: str
+    test_accuracy: float | None = None
+    val_accuracy: float | None = None
+    estimated_noise_rate: float
+    verdicts: dict[Verdict, int]
+    damaged_images: int = 0
+    mixture: Mixture | None = None
+    detection: Detection | None = None
+
+
+class EpochMetrics(BaseModel):
+    epoch: int  # from 1
+    seconds: float  # reading, training and scoring; not evaluation
+    images_per_second: float
+    data_wait_share: float
+    learning_rate: float
+    losses: dict[str, float]  # "total", and each term of it
+    estimated_noise_rate: float
+    test_accuracy: float | None = None
+    val_accuracy: float | None = None
+    skipped_steps: int = 0
+
+
+class RunFolder:
+    def __init__(self, location: Location) -> None:
+        self.path = locate(location)
+        self.config = self.path / "config.json"
+        self.info = self.path / "run.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.packed_data = self.path / "dataset"
+        # A plain timm state dict. An audit has none.
+        self.model = self.path / "model.safetensors"
+        # key, given_label, suggested_label, clean_probability, verdict, sample_id (the index's row), loss,
+        # and any columns that the method adds.
+        self.labels = self.path / "labels.parquet"
+        # group, kind (conflicting_labels or shared_with_test), key, split, label, sample_id.
+        self.duplicates = self.path / "duplicates.parquet"
+        # The tensors `sample_id` and `features`, for a random sample of the training set.
+        self.features = self.path / "features.safetensors"
+        self.report = self.path / "report.html"
+        self.summary = self.path / "summary.json"  # written last: it marks success
+
+    def read_info(self) -> RunInfo:
+        info = self._read_json(self.info, "is not a run folder. Make one with `winnow train`")
+        if info["format_version"] > FORMAT_VERSION:
+            raise WinnowError(f"{self.path} was written by a newer Winnow. Upgrade Winnow to open it.")
+        return RunInfo.model_validate(info)
+
+    def read_summary(self) -> Summary:
+        self.read_info()
+        return Summary.model_validate(
+            self._read_json(self.summary, "has not finished. Run its command again to resume it")
+        )
+
+    def read_metrics(self) -> list[EpochMetrics]:
+        lines = read_file(self.metrics).splitlines() if exists(self.metrics) else []
+        return [EpochMetrics.model_validate_json(line) for line in lines]
+
+    def write_metrics(self, epochs: list[EpochMetrics]) -> None:
+        write_file(self.metrics, "".join(f"{epoch.model_dump_json()}\n" for epoch in epochs).encode())
+
+    def _read_json(self, path: UPath, if_missing: str) -> dict[str, Any]:
+        if not exists(path):
+            raise WinnowError(f"{self.path} {if_missing}.")
+        return json.loads(read_file(path))
+
+
+def write_json(path: UPath, content: BaseModel) -> None:
+    write_file(path, f"{content.model_dump_json(indent=2)}\n".encode())
