@@ -1,0 +1,181 @@
+"""The settings of a run. A setting left at null is derived from the data and the hardware."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from data_pipelines.noise import NoiseKind
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=1)]
+Weight = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class MethodSettings(Section):
+    """A method's own section of the recipe."""
+
+    key: ClassVar[str]
+
+
+class ModelSettings(Section):
+    name: str | None = None
+    """A timm model. Derived: ResNet-50 on a GPU, ResNet-18 on a CPU."""
+    pretrained: bool = True
+    """Start from the model's published weights."""
+    weights: str | None = None
+    """A path or URL of those weights, for nodes without internet."""
+    frozen_stages: Annotated[int, Field(ge=0)] | None = None
+    """Early stages that are not trained; a ResNet has five, counting its stem. Derived."""
+
+
+class DataSettings(Section):
+    path: str | None = None
+    """A packed data set, or a source to pack on first use (`--data`)."""
+    layout: str | None = None
+    """What a recipe expects at `path`; shown when nothing is there."""
+    labels: str | None = None
+    """A table that replaces training labels by key (`--labels`). A blank label drops the image."""
+    image_size: Annotated[int, Field(ge=8)] | None = None
+    """The side of the square that the model sees. Derived."""
+    start_size: Annotated[int, Field(ge=8)] | None = None
+    """Progressive resizing: start at this size, and reach `image_size` for the last third of the run."""
+    crop_share: Annotated[float, Field(gt=0, le=1)] = 0.875
+    """The share of an image's short side that a crop takes."""
+    zoom: Annotated[float, Field(ge=0, lt=1)] = 0.15
+    """How much a training crop's side varies."""
+    flip: bool = True
+    """Mirror half of the training crops."""
+    skip_learnt: Share = 0.0
+    """The chance that an epoch skips a sample whose label the model already gives over 90%."""
+    decoder: Literal["dali", "torchvision"] | None = None
+    """Null: DALI where it is installed."""
+    workers: Count | None = None
+    """Decoding threads for each rank. Null: the rank's share of the cores."""
+    max_damaged_share: Share = 0.01
+    """The run stops when more of an epoch's images than this (and more than one) are damaged."""
+
+
+class NoiseSettings(Section):
+    kind: NoiseKind = "none"
+    """Wrong labels to inject. `open-set` holds classes out, and adds symmetric noise to the rest."""
+    rate: Share = 0.0
+    """The share of labels to change."""
+    held_out_classes: Count | None = None
+    """How many of the last classes to hold out; their images get random labels. Null: a fifth if `open-set`."""
+    pairs: dict[str, str] | None = None
+    """For `asymmetric`: the class that each class is mistaken for. Null: the next class."""
+
+    @model_validator(mode="after")
+    def _kind_and_rate_agree(self) -> Self:
+        if self.kind == "none" and (self.rate or self.held_out_classes):
+            raise ValueError("set noise.kind too, to symmetric, asymmetric or open-set")
+        if self.kind in ("symmetric", "asymmetric") and "rate" not in self.model_fields_set:
+            raise ValueError("set noise.rate too")
+        return self
+
+
+class OptimizerSettings(Section):
+    name: Literal["sgd", "adam", "adamw"] | None = None
+    """Derived: SGD for networks with BatchNorm, AdamW for others."""
+    lr: Positive | None = None
+    """The backbone's peak learning rate. Derived from the optimizer and the batch size."""
+    head_lr_factor: Positive | None = None
+    """New heads learn this many times faster. Derived: 10 on a pretrained backbone, else 1."""
+    momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
+    """SGD's momentum, or Adam's first beta."""
+    weight_decay: Weight = 5e-4
+    """Applies to every trained parameter."""
+    schedule: Literal["cosine", "linear", "step"] = "cosine"
+    """How the learning rate falls."""
+    ramp_epochs: Weight = 0.5
+    """The learning rate rises from zero over this many epochs."""
+    hold_epochs: Weight = 0.0
+    """`cosine` and `linear` start to fall after this many epochs."""
+    milestones: list[Count] = []
+    """`step` divides the learning rate by ten after each of these epochs."""
+
+
+class CheckpointSettings(Section):
+    every_seconds: Positive = 300.0
+    """Time between checkpoints. One is also taken after each epoch."""
+    every_steps: Count | None = None
+    """Also take one at every multiple of this many steps."""
+
+
+class MetricsSettings(Section):
+    port: Annotated[int, Field(ge=1, le=65535)] | None = 9464
+    """The Prometheus exporter's port. Null turns it off."""
+    host: str = "127.0.0.1"
+    """The address that it listens on."""
+
+
+class RuntimeSettings(Section):
+    precision: Literal["bf16", "fp32"] | None = None
+    """Null: bf16 where the hardware has it."""
+    compile: Literal["off", "default", "reduce-overhead", "max-autotune"] = "off"
+    """The mode of `torch.compile`; the last two use CUDA graphs. Only a GPU compiles."""
+    device_batch_size: Count | None = None
+    """The most images a rank takes at once; past it, gradients accumulate. Null: what fits."""
+    timeout_seconds: Positive = 600.0
+    """How long a rank waits for its peers before it gives up."""
+
+
+S = TypeVar("S", bound=MethodSettings)
+
+
+class Recipe(Section):
+    """`trainer.recipe_files` extends this class with each method's section."""
+
+    method: str = "auto"
+    """The training method (`--method`)."""
+    out: str | None = None
+    """The run folder (`--out`)."""
+    seed: Annotated[int, Field(ge=0)] = 0
+    """Keys every random draw, injected noise included."""
+    epochs: Count | None = None
+    """Derived from the number of samples."""
+    warmup_epochs: Annotated[int, Field(ge=0)] | None = None
+    """Epochs of plain training before a method starts to distrust labels. Derived."""
+    batch_size: Annotated[int, Field(ge=2)] | None = None
+    """Across all ranks. Derived."""
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    noise: NoiseSettings = NoiseSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    metrics: MetricsSettings = MetricsSettings()
+    runtime: RuntimeSettings = RuntimeSettings()
+    deepspeed: dict[str, Any] = {}
+    """Passed to DeepSpeed, for example `gradient_clipping`."""
+
+    def section(self, settings: type[S]) -> S:
+        return getattr(self, settings.key)
+
+
+# These say where and how fast, not what, so they may change between the starts of one run.
+OPERATIONAL = (
+    "out",
+    "checkpoint",
+    "metrics",
+    "runtime",
+    "model.weights",
+    "data.path",
+    "data.layout",
+    "data.labels",
+    "data.decoder",
+    "data.workers",
+    "data.max_damaged_share",
+)
+
+T = TypeVar("T")
+
+
+def resolved(setting: T | None) -> T:
+    """A setting that has been derived by now."""
+    assert setting is not None
+    return setting

@@ -1,0 +1,134 @@
+"""timm backbones, with the features and the logits that methods need."""
+
+import logging
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import timm
+import torch
+from timm.models import group_modules
+from torch import Tensor, nn
+
+from data_pipelines.errors import WinnowError
+from data_pipelines.storage import exists, locate, read_file, write_file
+from trainer.config import ModelSettings, resolved
+from trainer.run_folder import RunFolder
+
+logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+
+
+class Network(nn.Module):
+    """Images with pixels from 0 to 255 in; pooled features and logits out, both in fp32."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: Any, frozen_stages: int = 0) -> None:
+        super().__init__()
+        self.model = model
+        for name in ("mean", "std"):
+            statistic = 255 * torch.tensor(model.pretrained_cfg[name]).view(1, 3, 1, 1)
+            self.register_buffer(name, statistic, persistent=False)
+        stages = group_modules(model, model.group_matcher(coarse=True), output_values=True)
+        self._frozen = [
+            module
+            for stage in sorted(stages)[:frozen_stages]
+            for module in stages[stage]
+            if module is not self.classifier
+        ]
+        for module in self._frozen:
+            module.requires_grad_(False)
+
+    @property
+    def classifier(self) -> nn.Linear:
+        return self.model.get_classifier()
+
+    @property
+    def feature_size(self) -> int:
+        return self.classifier.in_features
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self._frozen:
+            module.eval()  # a frozen stage keeps its BatchNorm statistics too
+        return self
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        maps = self.model.forward_features((images - self.mean) / self.std)
+        features = self.model.forward_head(maps, pre_logits=True).float()
+        # bf16 logits are too coarse to rank samples by their loss.
+        with torch.autocast(images.device.type, enabled=False):
+            return features, self.classifier(features)
+
+
+def check_model_name(name: str) -> None:
+    try:
+        known = timm.is_model(name) and timm.get_pretrained_cfg(name) is not None
+    except RuntimeError:  # the architecture exists, but not with this tag
+        known = False
+    if not known:
+        raise WinnowError(
+            f"model.name: timm has no model {name!r}. "
+            f"Some that it has: {', '.join(timm.list_pretrained(name[:7] + '*')[:6] or ['resnet50.tv_in1k'])}."
+        )
+
+
+def _create(name: str, classes: int, image_size: int, **options: Any) -> nn.Module:
+    if timm.get_pretrained_cfg(name).fixed_input_size:  # type: ignore[union-attr]
+        options["img_size"] = image_size
+    return timm.create_model(name, num_classes=classes, **options)
+
+
+def build_network(settings: ModelSettings, classes: int, image_size: int) -> Network:
+    name = resolved(settings.name)
+    options: dict[str, Any] = {"pretrained": settings.pretrained}
+    with ExitStack() as cleanup:
+        if settings.weights:
+            source = locate(settings.weights)
+            if not exists(source):
+                raise WinnowError(f"model.weights: {settings.weights} does not exist.")
+            copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), source.name)
+            copy.write_bytes(read_file(source))
+            options = {"pretrained": True, "pretrained_cfg_overlay": {"file": str(copy), "custom_load": False}}
+        try:
+            model: Any = _create(name, classes, image_size, **options)
+        except Exception as error:  # the hub, safetensors and torch each have their own kinds
+            if not options["pretrained"]:
+                raise
+            raise WinnowError(
+                f"Could not load the weights of {name} from {settings.weights or 'the model hub'}: "
+                f"{str(error).strip().partition(chr(10))[0]}\n"
+                "Give a file of them with --set model.weights=PATH, or --set model.pretrained=false."
+            ) from error
+    if not isinstance(model.get_classifier(), nn.Linear):
+        raise WinnowError(f"model.name: {name} does not end in one linear layer. Choose another model.")
+    return Network(model, resolved(settings.frozen_stages))
+
+
+def portable_state(module: nn.Module) -> dict[str, Tensor]:
+    """A copy of a module's state, as safetensors wants it."""
+    return {
+        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in module.state_dict().items()
+    }
+
+
+def save_delivered_model(run: RunFolder, network: Network) -> None:
+    write_file(run.model, safetensors.torch.save(portable_state(network.model)))
+
+
+def load_delivered_model(run: RunFolder) -> nn.Module:
+    """A finished run's timm model, in evaluation mode."""
+    run.read_summary()
+    if not exists(run.model):
+        raise WinnowError(f"{run.path} holds no model. `winnow train` makes one; `winnow audit` does not.")
+    info = run.read_info()
+    model = _create(info.model_name, len(info.classes), info.image_size)
+    try:
+        model.load_state_dict(safetensors.torch.load(read_file(run.model)))
+    except (safetensors.SafetensorError, RuntimeError) as error:
+        raise WinnowError(f"{run.model} is damaged, or is not this run's model.") from error
+    return model.eval()
