@@ -1,0 +1,124 @@
+"""What every reader yields, and the parts that readers share."""
+
+import os
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from data_pipelines.errors import WinnowError
+from data_pipelines.index import TRUTH_UNKNOWN, Split
+
+WHOLE_FILE = -1
+SPLIT_NAMES: dict[str, Split] = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+    "trusted": "trusted",
+}
+
+
+class Entry(NamedTuple):
+    """One input: a labelled image, or something left out for the reason in `problem`."""
+
+    key: str
+    label: str = ""
+    split: Split | None = None  # None where the source has no splits
+    file: str = ""
+    offset: int = WHOLE_FILE
+    size: int = 0  # of the part of `file` that starts at `offset`
+    in_place: bool = False  # `file` is a shard that training can read where it is
+    truth: str | int = TRUTH_UNKNOWN  # a class name, or one of the index's TRUTH_ values
+    row: int = 0  # in a table, for messages
+    problem: str = ""
+
+
+class Spool:
+    """A scratch file for images that have no file, and no place in one, to be read from in any order."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._size = 0
+
+    def keep(self, content: bytes) -> tuple[str, int, int]:
+        """The file, offset and size that now hold `content`."""
+        offset = self._size
+        with self._path.open("ab" if offset else "wb") as file:
+            self._size += file.write(content)
+        return str(self._path), offset, len(content)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    entries: Callable[[Spool], Iterator[Entry]]
+    classes: Sequence[str] = ()  # in their published order; otherwise the training labels are sorted
+    archives: Sequence[str] = ()  # files that hold everything, so that a change shows without listing them
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The user's choice among a table's columns or a shard's JSON fields."""
+
+    label: str | None = None
+    truth: str | None = None
+    required: bool = True  # a test table often names its columns differently from the training table
+
+
+def class_name(text: str) -> str:
+    # macOS spells accents in folder names with combining marks, and tables do not.
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def find_folder(source: Path, marker: str, *usual_names: str) -> Path | None:
+    """The folder that holds `marker`: `source`, or the subfolder that the data set's archive unpacks to."""
+    return next((source / name for name in ("", *usual_names) if (source / name / marker).exists()), None)
+
+
+def require(path: Path) -> Path:
+    if not path.exists():
+        raise WinnowError(f"{path} is missing. It comes with the data set: put it there.")
+    return path
+
+
+def read_lines(path: Path) -> list[str]:
+    try:
+        lines = require(path).read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        raise damaged(path, "it is not UTF-8 text") from error
+    return [line.strip() for line in lines if line.strip()]
+
+
+def read_pairs(path: Path, *, header: bool = False) -> dict[str, str]:
+    """The first word of each line, mapped to the rest of it."""
+    try:
+        return dict(line.split(maxsplit=1) for line in read_lines(path)[header:])
+    except ValueError as error:
+        raise damaged(path, "each line should hold two fields") from error
+
+
+def numbered(classes: Sequence[str], first: int) -> dict[str, str]:
+    return {str(number): name for number, name in enumerate(classes, first)}
+
+
+def look_up(values: Mapping[str, str], key: object, path: Path) -> str:
+    """`values[key]`, where `values` was read from `path`."""
+    if (value := values.get(str(key))) is None:
+        raise damaged(path, f"it has no entry for {key}")
+    return value
+
+
+def damaged(path: Path, detail: str) -> WinnowError:
+    return WinnowError(f"{path} is not as published: {detail}. Download it again.")
+
+
+def image_entries(source: Path, folder: Path) -> Callable[[str, str, Split], Entry]:
+    """A maker of entries for images named relative to `folder`, with keys relative to `source`."""
+    relative = os.path.relpath(require(folder), source)
+    prefix = "" if relative == "." else f"{relative}/"
+    return lambda name, label, split: Entry(prefix + name, label, split, f"{source}/{prefix}{name}")

@@ -1,0 +1,118 @@
+"""A folder of class folders, with or without train/, val/, test/ and trusted/ above them."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from data_pipelines.errors import WinnowError
+from data_pipelines.images import looks_like_image
+from data_pipelines.index import INDEX_FILE, MANIFEST_FILE, Split
+from data_pipelines.pack_folder import PROGRESS_FOLDER
+from data_pipelines.sources.base import SPLIT_NAMES, Entry, Source, class_name
+from data_pipelines.storage import Location, is_local, locate
+
+_JUNK = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini"}
+# A data set, a pack under way or a run may have been written inside the source.
+_OUR_FOLDERS = ({MANIFEST_FILE, INDEX_FILE}, {PROGRESS_FOLDER}, {"config.json", "metrics.jsonl"})
+
+
+def read(source: Path, splits: dict[str, Split] = SPLIT_NAMES) -> Source:
+    def entries() -> Iterator[Entry]:
+        files, folders = children(source)
+        if not _has_split_folders(folders):
+            yield from _class_entries(source, "", None)
+            return
+        yield from _left_out(_keyed(files, ""), "not in a class folder")
+        for folder in folders:
+            if split := splits.get(folder.name.lower()):
+                yield from _class_entries(folder, f"{folder.name}/", split)
+            else:
+                yield from _left_out(
+                    walk(folder, f"{folder.name}/"), "not in train/, val/, test/ or trusted/"
+                )
+
+    return Source(str(source), lambda _: entries())
+
+
+def list_images(location: Location) -> Iterable[tuple[str, Path]]:
+    """The key and path of one file, or of each file under a folder. Names cannot tell which are images."""
+    path = local_path(location)
+    found = walk(path) if path.is_dir() else _keyed([str(path)], "")
+    return ((key, Path(file)) for key, file in found)
+
+
+def local_path(location: Location) -> Path:
+    path = locate(location)
+    if not is_local(path):
+        raise WinnowError(f"{location}: only shards are read from a URL. Copy the images to a disk first.")
+    if not path.exists():
+        raise WinnowError(f"{location} does not exist.")
+    return Path(str(path))
+
+
+def is_junk(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _JUNK
+
+
+def children(folder: Path) -> tuple[list[str], list[Path]]:
+    """A folder's files and subfolders in name order, without junk and without Winnow's own output."""
+    with os.scandir(folder) as scan:
+        found = {child.name: child for child in scan}
+    files: list[str] = []
+    folders: list[Path] = []
+    if not any(marks <= found.keys() for marks in _OUR_FOLDERS):
+        for name in sorted(name for name in found if not is_junk(name)):
+            child = found[name]
+            if Path(child).is_dir() if child.is_symlink() else child.is_dir():
+                folders.append(Path(child))
+            elif child.is_symlink() or child.is_file():  # a broken link is reported; a pipe would hang
+                files.append(child.path)
+    return files, folders
+
+
+def walk(folder: Path, prefix: str = "", above: frozenset[Path] = frozenset()) -> Iterator[tuple[str, str]]:
+    """The key and path of every file under a folder. Links are followed, unless they lead back up."""
+    real = folder.resolve()
+    if real in above or real in folder.parents:
+        return
+    files, folders = children(folder)
+    yield from _keyed(files, prefix)
+    for subfolder in folders:
+        yield from walk(subfolder, f"{prefix}{subfolder.name}/", above | {real})
+
+
+def _printable(name: str) -> str:
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def _keyed(files: list[str], prefix: str) -> Iterator[tuple[str, str]]:
+    return ((_printable(prefix + file.rpartition("/")[2]), file) for file in files)
+
+
+def _left_out(files: Iterable[tuple[str, str]], reason: str) -> Iterator[Entry]:
+    return (Entry(key, problem=reason) for key, _ in files)
+
+
+def _has_split_folders(folders: list[Path]) -> bool:
+    def holds_images(folder: Path) -> bool:
+        return any(map(looks_like_image, children(folder)[0]))
+
+    named = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
+    others = [folder for folder in folders if folder not in named]
+    # Beside bus/ and car/, a train/ full of images is a class.
+    return any(
+        children(folder)[1] and not (holds_images(folder) and any(map(holds_images, others)))
+        for folder in named
+    )
+
+
+def _class_entries(parent: Path, prefix: str, split: Split | None) -> Iterator[Entry]:
+    files, folders = children(parent)
+    yield from _left_out(_keyed(files, prefix), "not in a class folder")
+    for folder in folders:
+        inside = list(walk(folder, f"{prefix}{folder.name}/"))
+        if any(looks_like_image(file) for _, file in inside):
+            label = class_name(_printable(folder.name))
+            yield from (Entry(key, label, split, file) for key, file in inside)
+        else:
+            yield from _left_out(inside, "not an image, in a folder that holds none")

@@ -1,0 +1,54 @@
+"""Turn labelled images into a packed data set.
+
+examples:
+  winnow pack photos/ --out packed/
+  winnow pack train.csv --test test.csv --label-column category --out packed/
+  winnow pack 'shards/train-{000..099}.tar' --out packed/
+"""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="a folder of class folders, a table of paths and labels, WebDataset shards or a public data set",
+    )
+    parser.add_argument(
+        "--out", required=True, metavar="DATASET", help="a new folder, or an s3:// or gs:// URL"
+    )
+    parser.add_argument("--test", metavar="SOURCE", help="images to report accuracy on")
+    parser.add_argument("--val", metavar="SOURCE", help="images to choose the best epoch on")
+    parser.add_argument("--trusted", metavar="SOURCE", help="a few clean images, for meta-learning methods")
+    parser.add_argument(
+        "--label-column", metavar="NAME", help="the column or JSON field that holds the label"
+    )
+    parser.add_argument(
+        "--truth-column", metavar="NAME", help="one that holds the true class; it only scores the label audit"
+    )
+    parser.add_argument(
+        "--short-side",
+        type=int,
+        default=256,
+        metavar="PX",
+        help="store larger images at this size; 0 keeps every size (default: %(default)s)",
+    )
+    parser.add_argument("--workers", type=int, metavar="N", help="threads (default: one a core, up to 16)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from data_pipelines.pack import pack
+
+    dataset = pack(
+        arguments.source,
+        arguments.out,
+        test=arguments.test,
+        val=arguments.val,
+        trusted=arguments.trusted,
+        label_column=arguments.label_column,
+        truth_column=arguments.truth_column,
+        short_side=arguments.short_side,
+        workers=arguments.workers,
+    )
+    print(f"{arguments.out} is ready. Next: winnow train --data {dataset.folder} --out RUN")
