@@ -1,0 +1,209 @@
+import base64
+import io
+import json
+import re
+import shutil
+from html import unescape
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import safetensors.numpy
+from PIL import Image
+
+from data_pipelines.errors import WinnowError
+from data_pipelines.tables import read_parquet, write_parquet
+from tests.fake_runs import MARKUP, change_column, make_dataset, make_run
+from trainer.audit.report import findings, report, thumbnails, write_report
+from trainer.cli import main
+from trainer.run_folder import Detection
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    return make_dataset(tmp_path_factory.mktemp("data"))
+
+
+def page_of(run):
+    summary = run.read_summary()
+    run.summary.unlink()  # as it is when the trainer calls
+    write_report(run, summary)
+    return run.report.read_text()
+
+
+def text_of(page, section=None):
+    part = re.search(rf'<section id="{section}".*?</section>' if section else "<main>.*</main>", page, re.S)
+    return unescape(" ".join(re.sub("<[^>]*>", " ", part[0]).split()))
+
+
+def pictures_in(page):
+    return re.findall(r'src="data:image/jpeg;base64,([^"]*)"', page)
+
+
+def test_the_page_opens_with_the_finding_and_shows_the_most_suspect_first(tmp_path, dataset):
+    run = make_run(tmp_path, dataset)
+    page = page_of(run)
+    assert "16 of 40 labels look wrong (40.0%)" in text_of(page)
+    assert "In the wrong class 12 In no class 4" in text_of(page)
+    rows = read_parquet(run.labels).sort_by("clean_probability").to_pylist()
+    suspects = [row for row in rows if row["verdict"] != "clean"]
+    assert [json.loads(key) for key in re.findall("data-key='([^']*)'", page)] == [
+        row["key"] for row in suspects
+    ]
+    assert MARKUP not in page
+    assert "fit: wrong" in text_of(page, "charts")
+    for row, picture in zip(suspects, pictures_in(page), strict=True):
+        shown = np.asarray(Image.open(io.BytesIO(base64.b64decode(picture))).convert("L"), dtype=float)
+        original = np.asarray(Image.open(f"{dataset.manifest.root}/{row['key']}").convert("L"))
+        assert np.abs(shown - original).mean() < 15
+
+
+def test_an_audit_of_two_clean_images(tmp_path):
+    dataset = make_dataset(tmp_path, ["a", "b"], images=2)
+    run = make_run(tmp_path / "run", dataset, noise=0, epochs=0, mixture=None)
+    run.features.unlink()
+    page = page_of(run)
+    assert "None of the 2 labels looks wrong" in text_of(page)
+    assert re.findall('<section id="(.*?)"', page) == ["charts"]
+
+
+@pytest.mark.parametrize("losses", [[np.nan], [np.nan, 1, np.inf, 2], [0.0], [1e30, 0.5]])
+def test_odd_losses_leave_no_hole_in_a_chart(tmp_path, dataset, losses):
+    run = make_run(tmp_path, dataset, epochs=1)
+    change_column(run, "loss", lambda column: np.resize(losses, len(column)))
+    change_column(run, "clean_probability", lambda column: np.full(len(column), np.nan))
+    run.metrics.write_text(run.metrics.read_text().replace('"total":3.4', '"total":NaN'))
+    lines = re.findall('points="([^"]*)"', page_of(run))
+    assert lines
+    assert all(re.fullmatch(r"[\d., ]+", line) for line in lines)
+
+
+def test_damaged_images_and_missing_shards_get_a_placeholder(tmp_path):
+    dataset = make_dataset(tmp_path, images=10)
+    run = make_run(tmp_path / "run", dataset, noise=1)
+    first = dataset.samples()[:1]
+    shard = dataset.shard_path(first.shard[0])
+    with shard.open("r+b") as file:
+        file.seek(first.offset[0] + 20)
+        file.write(b"damage")
+    assert report([run.path]).read_text().count("Image not readable") == 1
+    for shard in dataset.folder.glob("*.tar"):
+        shard.unlink()
+    assert page_of(run).count("Image not readable") == 10
+
+
+def test_duplicates_and_detection_scores_are_shown(tmp_path, dataset):
+    scores = {"precision": 0.5, "recall": 0.25, "f1": 0.333, "calibration_error": 0.02}
+    missing = dict.fromkeys(["auroc", "suggestion_accuracy", "out_of_distribution_auroc"])
+    detection = Detection(known=40, wrong=32, found=8, flagged=16, **scores, **missing)
+    run = make_run(tmp_path, dataset, detection=detection)
+    duplicates = {
+        "group": [0] * 6 + [1] * 2,
+        "kind": ["conflicting_labels"] * 6 + ["shared_with_test"] * 2,
+        "key": dataset.keys[:8],
+        "split": ["train"] * 7 + ["test"],
+        "label": ["a"] * 5 + [MARKUP] * 3,
+        "sample_id": range(8),
+    }
+    write_parquet(run.duplicates, pa.table(duplicates))
+    page = page_of(run)
+    conflicting, shared = text_of(page, "duplicates").split("Shared with the test set: 1 group")
+    assert MARKUP in conflicting and "and 4 more" in conflicting
+    assert f"{MARKUP} test" in shared
+    assert "Precision 50.0% Recall 25.0% F1 33.3% Calibration error" in text_of(page, "detection")
+
+
+def test_collapsed_or_broken_features_leave_the_map_out(tmp_path):
+    dataset = make_dataset(tmp_path, images=120)
+    run = make_run(tmp_path / "run", dataset, noise=0)
+    for value in (1, np.nan):
+        features = {"sample_id": np.arange(120), "features": np.full((120, 8), value, dtype=np.float16)}
+        run.features.write_bytes(safetensors.numpy.save(features))
+        assert '<section id="map"' not in report([run.path]).read_text()
+
+
+def test_five_thousand_classes_and_many_flags_give_a_bounded_page(tmp_path):
+    samples = SimpleNamespace(id=np.arange(50_000), label=np.arange(50_000) % 5000)
+    dataset = SimpleNamespace(
+        folder=tmp_path / "gone",
+        manifest=SimpleNamespace(classes=[f"class {number}" for number in range(5000)], fingerprint="f"),
+        keys=pa.array(f"{number}.jpg" for number in samples.id),
+        samples=lambda split: samples,
+    )
+    run = make_run(tmp_path, dataset)
+    run.features.unlink()
+    page = page_of(run)
+    assert "This page holds 1,000 of the 20,000 flagged images" in text_of(page)
+    most_pictures = findings.MAX_SUSPECTS + 2 * findings.MAX_DUPLICATE_GROUPS * findings.MAX_GROUP_MEMBERS
+    assert len(page.encode()) + most_pictures * thumbnails.MAX_JPEG_BYTES * 4 / 3 < 14e6
+
+
+def test_a_picture_that_compresses_badly_still_fits_its_share():
+    noise = np.random.default_rng(0).integers(0, 2, (176, 176, 3), dtype=np.uint8) * 255
+    original = io.BytesIO()
+    Image.fromarray(noise).save(original, "JPEG", quality=100, comment=b"x" * 50_000)
+    assert len(thumbnails._shrink(original.getbuffer())) <= thumbnails.MAX_JPEG_BYTES
+
+
+def test_one_noisy_class_leaves_room_for_the_others():
+    labels = SimpleNamespace(
+        given=np.repeat([0, 1], [5000, 10]),
+        flagged=np.ones(5010, dtype=bool),
+        clean_probability=np.linspace(0, 0.5, 5010),
+        loss=np.ones(5010),
+    )
+    assert findings.suspect_rows(labels).tolist() == [*range(990), *range(5000, 5010)]
+
+
+def test_a_report_with_images_is_kept_when_the_data_is_gone(tmp_path):
+    dataset = make_dataset(tmp_path, images=10)
+    run = make_run(tmp_path / "run", dataset)
+    before = report([run.path]).read_text()
+    shutil.rmtree(dataset.folder)
+    assert report([run.path]).read_text() == before
+    assert "The data set was not found" in report([run.path], tmp_path / "bare.html").read_text()
+
+
+def test_a_data_set_that_was_packed_again_lends_no_wrong_pictures(tmp_path, dataset):
+    run = make_run(tmp_path, dataset)
+    change_column(run, "key", lambda keys: keys.to_pylist()[::-1])
+    assert not pictures_in(page_of(run))
+
+
+def test_a_comparison_shows_differences_and_overlap(tmp_path, dataset, monkeypatch):
+    runs = [
+        make_run(tmp_path / "a" / "run", dataset, noise=0.5),
+        make_run(tmp_path / "b" / "run", dataset, noise=0.25, model_name=MARKUP),
+        make_run(tmp_path / "c" / "audit", make_dataset(tmp_path, images=10), epochs=0),
+    ]
+    monkeypatch.chdir(tmp_path)
+    page = report([run.path for run in runs]).read_text()
+    assert page == (tmp_path / "comparison.html").read_text()
+    assert "did not all use the same data set" in page and MARKUP not in page
+    assert text_of(page, "settings").endswith(f"c/audit model.name resnet18 {MARKUP} resnet18")
+    assert text_of(page, "overlap").endswith("Agreement a/run b/run 10 10 0 50.0%")
+
+
+def test_bad_requests_are_refused_and_change_nothing(tmp_path, dataset):
+    first, second = (make_run(tmp_path / name, dataset) for name in "ab")
+    before = report([first.path]).read_bytes()
+    for runs, out, message in [
+        ([tmp_path], None, "not a run folder"),
+        ([first.path], first.labels, "must end in .html"),
+        ([first.path, second.path], first.report, "is the report of the run"),
+        ([first.path, first.path], tmp_path / "x.html", "named twice"),
+    ]:
+        with pytest.raises(WinnowError, match=message):
+            report(runs, out)
+    first.labels.write_bytes(b"cut short")
+    with pytest.raises(WinnowError, match="missing or damaged"):
+        report([first.path])
+    assert first.report.read_bytes() == before
+
+
+def test_the_command(tmp_path, dataset, capsys):
+    run = make_run(tmp_path, dataset)
+    assert main(["report", str(tmp_path)]) == 0
+    assert str(run.report) in capsys.readouterr().out
+    assert len(pictures_in(run.report.read_text())) == 16
