@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from data_pipelines.errors import WinnowError
 from data_pipelines.index import SPLITS, TRUTH_NO_CLASS, Split
-from data_pipelines.sources.base import WHOLE_FILE, Entry, Source, Spool
+from data_pipelines.sources.base import WHOLE_FILE, Entry, Source, Spool, printable
 from data_pipelines.sources.detect import EXPECTED
 
 Sources = dict[Split, Source]  # "train" is the main source, which may bring the other splits too
@@ -72,7 +72,7 @@ def list_sources(sources: Sources, spool: Spool) -> Listing:
                 status = regular_file_status(entry.file)
                 size, problem = (0, status) if isinstance(status, str) else (status.st_size, "")
             if problem:
-                rejected.append((entry.key, problem))
+                rejected.append((entry.key, printable(problem)))
                 continue
             if entry.split == "train" and len(roots) < 2 and not entry.key.startswith("/"):
                 root = entry.file.removesuffix(f"/{entry.key}")
@@ -150,7 +150,7 @@ class _Names:
                 )
         if len(classes) < 2:
             raise WinnowError(
-                f"{main.name} has only one class, '{classes[0]}'. If that is a folder that holds the classes, "
+                f"{main.name} has only one class, '{classes[0]}'. If that folder holds the classes, "
                 f"give it as the source. {EXPECTED}"
             )
         for name, place in self._first_use.items():

@@ -70,7 +70,7 @@ class PackFolder:
             lock.release()
 
     def begin(self) -> Path | None:
-        """Mark the folder as a pack under way. Returns a place in it for scratch files, if it is on a disk."""
+        """Mark a pack as under way. Returns a place for scratch files, if the folder is on a disk."""
         write_file(self._progress / "started", b"")
         return Path(str(self._progress)) if is_local(self.path) else None
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from data_pipelines.errors import StorageError
 from data_pipelines.images import PreparedImage, UnusableImage, prepare_image
 from data_pipelines.index import image_digest
-from data_pipelines.sources.base import WHOLE_FILE
+from data_pipelines.sources.base import WHOLE_FILE, printable
 from data_pipelines.storage import locate, with_retries
 
 Row = dict[str, Any]  # of the listing
@@ -71,7 +71,7 @@ def examine(row: Row, short_side: int) -> Examined:
         digest = image_digest(content)
         image = prepare_image(content, 0 if row["in_place"] else short_side, jpeg_only=not row["in_place"])
     except UnusableImage as error:
-        return Examined(row, digest, str(error).encode(errors="backslashreplace").decode())
+        return Examined(row, digest, printable(str(error)))
     return Examined(row, digest, image, copied=not row["in_place"] or image.content is not content)
 
 

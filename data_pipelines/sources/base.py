@@ -75,6 +75,11 @@ def class_name(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
 
 
+def printable(file_name: str) -> str:
+    """A file's name as valid text, which it need not be."""
+    return os.fsencode(file_name).decode(errors="backslashreplace")
+
+
 def find_folder(source: Path, marker: str, *usual_names: str) -> Path | None:
     """The folder that holds `marker`: `source`, or the subfolder that the data set's archive unpacks to."""
     return next((source / name for name in ("", *usual_names) if (source / name / marker).exists()), None)

@@ -8,7 +8,7 @@ from data_pipelines.errors import WinnowError
 from data_pipelines.images import looks_like_image
 from data_pipelines.index import INDEX_FILE, MANIFEST_FILE, Split
 from data_pipelines.pack_folder import PROGRESS_FOLDER
-from data_pipelines.sources.base import SPLIT_NAMES, Entry, Source, class_name
+from data_pipelines.sources.base import SPLIT_NAMES, Entry, Source, class_name, printable
 from data_pipelines.storage import Location, is_local, locate
 
 _JUNK = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini"}
@@ -81,12 +81,8 @@ def walk(folder: Path, prefix: str = "", above: frozenset[Path] = frozenset()) -
         yield from walk(subfolder, f"{prefix}{subfolder.name}/", above | {real})
 
 
-def _printable(name: str) -> str:
-    return os.fsencode(name).decode(errors="backslashreplace")
-
-
 def _keyed(files: list[str], prefix: str) -> Iterator[tuple[str, str]]:
-    return ((_printable(prefix + file.rpartition("/")[2]), file) for file in files)
+    return ((printable(prefix + file.rpartition("/")[2]), file) for file in files)
 
 
 def _left_out(files: Iterable[tuple[str, str]], reason: str) -> Iterator[Entry]:
@@ -112,7 +108,7 @@ def _class_entries(parent: Path, prefix: str, split: Split | None) -> Iterator[E
     for folder in folders:
         inside = list(walk(folder, f"{prefix}{folder.name}/"))
         if any(looks_like_image(file) for _, file in inside):
-            label = class_name(_printable(folder.name))
+            label = class_name(printable(folder.name))
             yield from (Entry(key, label, split, file) for key, file in inside)
         else:
             yield from _left_out(inside, "not an image, in a folder that holds none")
