@@ -127,15 +127,19 @@ def test_bad_requests_are_refused(tmp_path, audit):
         export(audit)
 
 
-def test_runs_and_data_sets_are_never_overwritten(tmp_path, dataset, audit):
+def test_runs_and_their_inputs_are_never_overwritten(tmp_path, dataset, audit):
     run = trained_run(tmp_path / "run", dataset)
     (tmp_path / "link.parquet").symlink_to(run.labels)
+    (tmp_path / "input.csv").write_text("key,label")
+    run.config.write_text(json.dumps({"data": {"path": None, "labels": str(tmp_path / "input.csv")}}))
     before = files_under(tmp_path) | files_under(dataset.folder)
     for arguments in [
         {"labels": run.labels},
         {"labels": tmp_path / "link.parquet"},
         {"labels": audit.labels},
         {"labels": dataset.folder / "index.parquet"},
+        {"labels": tmp_path / "input.csv"},
+        {"timm": run.checkpoints / "latest"},
         {"out": run.path},
         {"labels": tmp_path / "harmless.csv", "timm": run.path},
     ]:

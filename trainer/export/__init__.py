@@ -67,7 +67,7 @@ def export(
             write(stage / target.name)
             made = (file for file in stage.rglob("*") if file.is_file())
             files |= {target.parent / str(file.relative_to(stage)): file for file in made}
-        refuse_protected(files, decisions_file)
+        refuse_protected(files, folder, decisions_file)
         publish(files, may_replace=lambda path: overwrite or path.is_relative_to(own_folder))
     for target in writers:
         log.info("Wrote %s", target)

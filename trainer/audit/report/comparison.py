@@ -99,7 +99,7 @@ def _charts(runs: Sequence[ComparedRun]) -> list[Chart]:
         for title, field in (
             ("Test accuracy", "test_accuracy"),
             ("Validation accuracy", "val_accuracy"),
-            ("Share of wrong labels", "estimated_noise_rate"),
+            ("Estimated share of wrong labels", "estimated_noise_rate"),
         )
     ]
     losses = {run.name: {epoch.epoch: epoch.losses.get("total") for epoch in run.epochs} for run in runs}

@@ -51,6 +51,6 @@ def _training_charts(epochs: Sequence[EpochMetrics]) -> list[Chart]:
     charts = (
         epoch_chart("Accuracy", accuracy, percent=True),
         epoch_chart("Training loss", losses),
-        epoch_chart("Share of wrong labels", noise, percent=True),
+        epoch_chart("Estimated share of wrong labels", noise, percent=True),
     )
     return [chart for chart in charts if chart]

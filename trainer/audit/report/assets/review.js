@@ -63,7 +63,7 @@
     limit = Math.min(count, matching.length);
     const shown = new Set(matching.slice(0, limit));
     for (const card of cards) card.hidden = !shown.has(card);
-    byId("showing").textContent = limit ? `Showing ${limit} of ${matching.length}` : "No image matches these filters.";
+    byId("showing").textContent = limit ? `Showing ${limit} of ${matching.length.toLocaleString("en")}` : "No image matches these filters.";
     byId("more").hidden = limit === matching.length;
   }
 
