@@ -7,12 +7,16 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, JpegImagePlugin, UnidentifiedImageError
 
+from data_pipelines.jpeg_segments import is_well_formed
+
 MAX_PIXELS = 150_000_000
 
 _TOO_LARGE = f"larger than the limit of {MAX_PIXELS:,} pixels"
 _SHRUNK_QUALITY = 90
 _FULL_SIZE_QUALITY = 95
 _SMALL_SIDE = 128  # below this, halving the colour resolution loses real detail
+_PNG_DEPTH_AT = 24
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _UPRIGHTING = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -113,24 +117,18 @@ def _is_portable(image: Image.Image, content: bytes, jpeg_only: bool) -> bool:
     if _orientation(image) != 1 or _colour_transform(image) is not None:
         return False
     if image.format == "JPEG":
-        return _is_common_jpeg(image, content)
-    is_8_bit_png = image.format == "PNG" and content[24] == 8 and content.endswith(b"IEND\xaeB`\x82")
-    return not jpeg_only and (is_8_bit_png or image.format == "WEBP")
+        is_ycbcr = image.info.get("adobe_transform", 1) == 1
+        return is_ycbcr and JpegImagePlugin.get_sampling(image) != -1 and is_well_formed(content)
+    return not jpeg_only and (image.format == "WEBP" or (image.format == "PNG" and _is_sound_png(content)))
 
 
-def _is_common_jpeg(image: Image.Image, content: bytes) -> bool:
-    """Huffman-coded YCbCr at a usual subsampling, properly ended: what nvJPEG takes."""
-    position = 2
-    while content[position] == 0xFF and (content[position + 1] >> 4 != 0xC or content[position + 1] == 0xC4):
-        position += 2 + int.from_bytes(content[position + 2 : position + 4])
-        if position + 4 > len(content):
-            return False
-    return (
-        content[position : position + 2] in (b"\xff\xc0", b"\xff\xc2")
-        and JpegImagePlugin.get_sampling(image) != -1
-        and image.info.get("adobe_transform", 1) == 1
-        and content.endswith(b"\xff\xd9")
-    )
+def _is_sound_png(content: bytes) -> bool:
+    """Eight bits deep, with correct checksums. Pillow skips them when it decodes; other decoders do not."""
+    try:
+        Image.open(io.BytesIO(content), formats=["PNG"]).verify()
+    except (OSError, SyntaxError):
+        return False
+    return content[_PNG_DEPTH_AT] == 8 and content.endswith(_PNG_END)
 
 
 def _orientation(image: Image.Image) -> int:

@@ -242,7 +242,7 @@ def _report(manifest: Manifest, rejected: Iterable[tuple[str, str]], folder: Pac
     log.info("Packed %s images of %d classes into %s", sizes, len(manifest.classes), folder.path)
     reasons = Counter(reason.partition(":")[0] for _, reason in rejected)
     if not reasons:
-        log.info("Rejected 0 inputs.")
+        log.info("Rejected inputs: 0")
         return
-    commonest = "; ".join(f"{count:,} {reason}" for reason, count in reasons.most_common(3))
-    log.warning("Rejected %d inputs (%s). See %s", reasons.total(), commonest, folder.path / REJECTED_FILE)
+    commonest = "; ".join(f"{reason}: {count}" for reason, count in reasons.most_common(3))
+    log.warning("Rejected inputs: %d (%s). See %s", reasons.total(), commonest, folder.path / REJECTED_FILE)

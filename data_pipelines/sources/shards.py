@@ -99,10 +99,11 @@ def _shard_entries(shard: UPath, columns: Columns, spool: Spool) -> Iterator[Ent
 
     for sample in sorted(annotations.keys() - by_sample.keys()):
         yield Entry(sample, problem=f"no image beside the label: {shard}")
+    expected = f"the JSON field '{columns.label}'" if columns.label else "a .cls or .json member"
     for sample, members in by_sample.items():
         image = min(members, key=lambda member: _unlikeliness(member.name, sample))
         label, truth = _label_and_truth(f"{shard}, {sample}", annotations.get(sample, {}), columns)
-        problem = "" if label else f"no label in a .cls or .json member: {shard}"
+        problem = "" if label else f"no label in {expected}: {shard}"
         yield Entry(image.name, label, None, *image[1:], truth=truth or TRUTH_UNKNOWN, problem=problem)
 
 

@@ -39,7 +39,7 @@ def read(table: Path, columns: Columns) -> Source:
         for entry in _entries(UPath(table), columns):
             if not entry.label or not entry.file:
                 missing = "path" if entry.label else "label"
-                yield entry._replace(problem=f"no {missing} in row {entry.row}")
+                yield entry._replace(problem=f"no {missing}: row {entry.row}")
             else:
                 yield entry if entry.file.startswith("/") else entry._replace(file=f"{folder}/{entry.file}")
 
@@ -75,7 +75,7 @@ def _entries(table: UPath, columns: Columns) -> Iterator[Entry]:
     for row, cells in rows:
         path = _normal_path(cells[path_at])
         # Beside a path, a key is one that Winnow exported, and must come back exactly.
-        key = path if key_at in (None, path_at) else cells[key_at or 0] or path
+        key = path if key_at is None or key_at == path_at else cells[key_at] or path
         label = class_name(cells[label_at])
         split = None if split_at is None or not key else _split(table, row, cells[split_at])
         first_row, first_label, first_split = seen.setdefault(key, (row, label, split))
@@ -171,7 +171,6 @@ def _parquet_rows(table: UPath) -> Rows:
 def _text_rows(table: UPath) -> Rows:
     """The header, then the rows that are not blank, numbered by line and as wide as the header."""
     text = io.TextIOWrapper(io.BytesIO(read_file(table)), encoding="utf-8-sig", newline="")
-    line = 0
     try:
         title_lines, separator = _find_header(table, list(islice(text, _MAX_TITLE_LINES)))
         text.seek(0)
@@ -187,7 +186,7 @@ def _text_rows(table: UPath) -> Rows:
                     f"Put double quotes around cells that hold {separator!r}."
                 )
             if line > row and (cells[-1].endswith(("\n", "\r")) or line - row > _MAX_TITLE_LINES):
-                raise csv.Error("a double quote is never closed")
+                raise WinnowError(f"{table}, row {row}: a double quote is never closed. Close or remove it.")
             if cells != header and any(map(str.strip, cells)):
                 yield row, [*map(unescape_cell, cells), *[""] * (len(header) - len(cells))]
     except UnicodeDecodeError as error:
