@@ -1,6 +1,7 @@
 """Any image that Pillow reads, turned into one that every decoder shows the same."""
 
 import io
+import os
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -64,8 +65,8 @@ def looks_like_image(file: str) -> bool:
     try:
         with Image.open(file, formats=_formats()):
             return True
-    except Exception:
-        return False
+    except Exception as error:
+        return isinstance(error, Image.DecompressionBombError)
 
 
 @cache
@@ -105,9 +106,13 @@ def _prepare(content: bytes, short_side: int, jpeg_only: bool) -> PreparedImage:
 def _encode(pixels: Image.Image, is_photograph: bool) -> bytes:
     quality, subsampling = (_SHRUNK_QUALITY, "4:2:0") if is_photograph else (_FULL_SIZE_QUALITY, "4:4:4")
     pixels.info = {}
-    encoded = io.BytesIO()
-    pixels.save(encoded, "JPEG", quality=quality, subsampling=subsampling)
-    return encoded.getvalue()
+    # Pillow lets other threads run while it encodes only if it writes to a file descriptor.
+    with (
+        os.fdopen(os.memfd_create("jpeg"), "w+b") if hasattr(os, "memfd_create") else io.BytesIO() as encoded
+    ):
+        pixels.save(encoded, "JPEG", quality=quality, subsampling=subsampling)
+        encoded.seek(0)
+        return encoded.read()
 
 
 def _is_portable(image: Image.Image, content: bytes, jpeg_only: bool) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import tempfile
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -42,7 +43,7 @@ T = TypeVar("T")
 SHARD_BYTES = 64 * 1024 * 1024
 SHARD_SAMPLES = 4096
 _ROWS_PER_TASK = 8
-_TASKS_AHEAD_PER_WORKER = 8
+_TASKS_AHEAD_PER_WORKER = 4
 # Each thread may hold one huge decoded image, and more than this only queue for the interpreter lock.
 _MAX_DEFAULT_WORKERS = 16
 
@@ -119,6 +120,7 @@ def _was_made_from(dataset: Dataset, sources: Sources, stamp: SourceStamp, worke
 
 
 def _pack(sources: Sources, stamp: SourceStamp, folder: PackFolder, short_side: int, workers: int) -> None:
+    log.info("Packing %s into %s", sources["train"].name, folder.path)
     with tempfile.TemporaryDirectory() as elsewhere:
         scratch = folder.begin() or Path(elsewhere)
         listing = list_sources(sources, Spool(scratch / "spool"))
@@ -179,7 +181,13 @@ def _write_shards(
     missing = [part for part in parts if part not in done]
     left = pa.concat_tables([rows.slice(0, 0), *(rows.slice(part.start, part.length) for part in missing)])
     examined = _in_threads(lambda row: examine(row, short_side), left, workers)
-    progress = tqdm(desc="Packing", unit=" images", total=len(rows), initial=len(rows) - len(left))
+    progress = tqdm(
+        desc="Packing",
+        unit=" images",
+        total=len(rows),
+        initial=len(rows) - len(left),
+        mininterval=0.1 if sys.stderr.isatty() else 10,
+    )
 
     def next_images(count: int) -> Iterator[Examined]:
         for image in islice(examined, count):
@@ -239,7 +247,7 @@ def _describe_shard(folder: PackFolder, name: str) -> Shard:
 
 def _report(manifest: Manifest, rejected: Iterable[tuple[str, str]], folder: PackFolder) -> None:
     sizes = ", ".join(f"{count:,} {split}" for split, count in manifest.samples.items())
-    log.info("Packed %s images of %d classes into %s", sizes, len(manifest.classes), folder.path)
+    log.info("Packed %s images of %d classes.", sizes, len(manifest.classes))
     reasons = Counter(reason.partition(":")[0] for _, reason in rejected)
     if not reasons:
         log.info("Rejected inputs: 0")

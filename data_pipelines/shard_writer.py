@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from data_pipelines.errors import StorageError
-from data_pipelines.images import PreparedImage, UnusableImage, prepare_image
+from data_pipelines.images import PreparedImage, UnusableImage, looks_like_image, prepare_image
 from data_pipelines.index import image_digest
 from data_pipelines.sources.base import WHOLE_FILE, printable
 from data_pipelines.storage import locate, with_retries
 
 Row = dict[str, Any]  # of the listing
+
+_LARGE_FILE = 32 * 1024 * 1024  # a stray video or archive must not be read into memory
 
 # What became of each row of the listing.
 OUTCOME_SCHEMA = pa.schema(
@@ -45,6 +47,8 @@ def read_input(row: Row) -> bytes:
     if not file.startswith("/"):
         path = locate(file)
         return with_retries(path, lambda: path.fs.cat_file(path.path, start=start, end=start + size))
+    if start == WHOLE_FILE and size > _LARGE_FILE and not looks_like_image(file):
+        raise UnusableImage("not an image")
     try:
         with open(file, "rb") as stream:  # noqa: PTH123 (a Path for each of a million files costs seconds)
             if start == WHOLE_FILE:

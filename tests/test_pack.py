@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_pipelines import pack as packing
+from data_pipelines import storage
 from data_pipelines.errors import WinnowError
 from data_pipelines.index import Dataset
 from data_pipelines.pack import pack
@@ -173,6 +174,20 @@ def test_a_pack_with_no_decodable_image_fails_and_can_be_retried(tmp_path, sourc
         pack(source, tmp_path / "out")
     assert not (tmp_path / "out/dataset.json").exists()
     assert pack(class_folders(source), tmp_path / "out").manifest.samples == {"train": 30}
+
+
+def test_an_object_store_takes_the_output(tmp_path, source, monkeypatch):
+    monkeypatch.setitem(storage._CLIENTS, "memory", "fsspec")
+    url = f"memory://{tmp_path.name}/out"
+    remote, local = pack(source, url), pack(source, tmp_path / "out")
+    assert remote.manifest == local.manifest == pack(source, url).manifest
+    assert stored(remote) == stored(local)
+    assert not (remote.folder / ".packing").exists()
+
+
+def test_a_large_file_of_another_kind_is_not_read(tmp_path, source):
+    os.truncate(write(source / "cat/holiday.mp4", b""), 2**40)
+    assert rejected(pack(source, tmp_path / "out")) == {"cat/holiday.mp4": "not an image"}
 
 
 def test_the_command(tmp_path, source):

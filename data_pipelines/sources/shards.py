@@ -1,5 +1,6 @@
 """Other people's WebDataset shards. Plain tars are indexed in place; compressed ones are repacked."""
 
+import gzip
 import json
 import lzma
 import os
@@ -143,7 +144,7 @@ def _scan(shard: UPath, stream: IO[bytes], spool: Spool) -> tuple[list[_Image], 
                 stream.seek(tar.offset)
                 if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                     raise tarfile.ReadError("no end marker")
-    except (tarfile.TarError, EOFError, KeyError, zlib.error, lzma.LZMAError) as error:
+    except (tarfile.TarError, EOFError, KeyError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
         raise WinnowError(
             f"{shard} is cut short, damaged or not a tar. Restore it, or leave it out."
         ) from error

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -76,7 +77,7 @@ def _entries(table: UPath, columns: Columns) -> Iterator[Entry]:
         path = _normal_path(cells[path_at])
         # Beside a path, a key is one that Winnow exported, and must come back exactly.
         key = path if key_at is None or key_at == path_at else cells[key_at] or path
-        label = class_name(cells[label_at])
+        label = sys.intern(class_name(cells[label_at]))
         split = None if split_at is None or not key else _split(table, row, cells[split_at])
         first_row, first_label, first_split = seen.setdefault(key, (row, label, split))
         if key and first_row != row:
