@@ -5,6 +5,7 @@ import os
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+import cykooz_resizer as resizer
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, JpegImagePlugin, UnidentifiedImageError
 
@@ -96,11 +97,27 @@ def _prepare(content: bytes, short_side: int, jpeg_only: bool) -> PreparedImage:
     size = (round(width * scale), round(height * scale))
     pixels = _to_rgb(image)
     if shrunk:
-        pixels = pixels.resize(size, Image.Resampling.BILINEAR, drafted[1] if drafted else None)
+        pixels = _resize(pixels, size, drafted[1][2:] if drafted else pixels.size)
     if (turn := _UPRIGHTING.get(_orientation(image))) is not None:
         pixels = pixels.transpose(turn)
     is_photograph = shrunk and short_side >= _SMALL_SIDE and image.format in ("JPEG", "MPO")
     return PreparedImage(_encode(pixels, is_photograph), *pixels.size, shrunk)
+
+
+def _resize(pixels: Image.Image, size: tuple[int, int], extent: tuple[float, float]) -> Image.Image:
+    """Pillow's antialiased bilinear filter, vectorised: Pillow's own takes longer than decoding does.
+
+    `extent` leaves out the part of a pixel that decoding at a fraction of the size rounds up to.
+    """
+    options = resizer.ResizeOptions(
+        resizer.ResizeAlg.convolution(resizer.FilterType.bilinear), crop_box=resizer.CropBox(0, 0, *extent)
+    )
+    # Through bytes, because the library's Pillow interface depends on Pillow's internals.
+    resized = resizer.ImageData(*size, resizer.PixelType.U8x3)
+    resizer.Resizer().resize(
+        resizer.ImageData(*pixels.size, resizer.PixelType.U8x3, pixels.tobytes()), resized, options
+    )
+    return Image.frombytes("RGB", size, resized.get_buffer())
 
 
 def _encode(pixels: Image.Image, is_photograph: bool) -> bytes:

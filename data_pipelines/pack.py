@@ -200,6 +200,7 @@ def _write_shards(
             if tar:
                 write_file(folder.path / part.shard, tar)
             folder.remember(attempt, part.shard, done[part], len(tar))
+            del tar  # or two shards would be in memory while the next is built
     return pa.concat_tables(done[part] for part in parts)
 
 
