@@ -11,7 +11,11 @@ NoiseKind = Literal["none", "symmetric", "asymmetric", "open-set"]
 
 
 def corrupt(
-    labels: NDArray[np.int32], kind: NoiseKind, rate: float, confusions: NDArray[np.int32], rng: np.random.Generator
+    labels: NDArray[np.int32],
+    kind: NoiseKind,
+    rate: float,
+    confusions: NDArray[np.int32],
+    rng: np.random.Generator,
 ) -> NDArray[np.int32]:
     """Change `rate` of the labels: to the class in `confusions` if asymmetric, else to any other class."""
     chosen = rng.permutation(len(labels))[: round(rate * len(labels))]

@@ -143,6 +143,10 @@ class Recipe(Section):
     """Epochs of plain training before a method starts to distrust labels. Derived."""
     batch_size: Annotated[int, Field(ge=2)] | None = None
     """Across all ranks. Derived."""
+    scoring_pass: bool = False
+    """Score samples in a pass of their own after each epoch, not in the pass that trains."""
+    test_every: Count = 1
+    """Epochs between evaluations on the test split. The last epoch always has one."""
     model: ModelSettings = ModelSettings()
     data: DataSettings = DataSettings()
     noise: NoiseSettings = NoiseSettings()
@@ -160,6 +164,7 @@ class Recipe(Section):
 # These say where and how fast, not what, so they may change between the starts of one run.
 OPERATIONAL = (
     "out",
+    "test_every",
     "checkpoint",
     "metrics",
     "runtime",

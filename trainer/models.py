@@ -9,8 +9,9 @@ from typing import Any, Self
 import safetensors.torch
 import timm
 import torch
-from timm.models import group_modules
+from timm.models import group_parameters
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from data_pipelines.errors import WinnowError
 from data_pipelines.storage import exists, locate, read_file, write_file
@@ -32,15 +33,16 @@ class Network(nn.Module):
         for name in ("mean", "std"):
             statistic = 255 * torch.tensor(model.pretrained_cfg[name]).view(1, 3, 1, 1)
             self.register_buffer(name, statistic, persistent=False)
-        stages = group_modules(model, model.group_matcher(coarse=True), output_values=True)
-        self._frozen = [
+        stages: Any = group_parameters(model, model.group_matcher(coarse=True), return_values=True)
+        for stage in sorted(stages)[:frozen_stages]:
+            for parameter in stages[stage]:
+                parameter.requires_grad = False
+        self.classifier.requires_grad_(True)
+        self._frozen_norms = [
             module
-            for stage in sorted(stages)[:frozen_stages]
-            for module in stages[stage]
-            if module is not self.classifier
+            for module in model.modules()
+            if isinstance(module, _BatchNorm) and module.affine and not module.weight.requires_grad
         ]
-        for module in self._frozen:
-            module.requires_grad_(False)
 
     @property
     def classifier(self) -> nn.Linear:
@@ -52,7 +54,7 @@ class Network(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self._frozen:
+        for module in self._frozen_norms:
             module.eval()  # a frozen stage keeps its BatchNorm statistics too
         return self
 
@@ -92,7 +94,10 @@ def build_network(settings: ModelSettings, classes: int, image_size: int) -> Net
                 raise WinnowError(f"model.weights: {settings.weights} does not exist.")
             copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), source.name)
             copy.write_bytes(read_file(source))
-            options = {"pretrained": True, "pretrained_cfg_overlay": {"file": str(copy), "custom_load": False}}
+            options = {
+                "pretrained": True,
+                "pretrained_cfg_overlay": {"file": str(copy), "custom_load": False},
+            }
         try:
             model: Any = _create(name, classes, image_size, **options)
         except Exception as error:  # the hub, safetensors and torch each have their own kinds
@@ -108,16 +113,13 @@ def build_network(settings: ModelSettings, classes: int, image_size: int) -> Net
     return Network(model, resolved(settings.frozen_stages))
 
 
-def portable_state(module: nn.Module) -> dict[str, Tensor]:
-    """A copy of a module's state, as safetensors wants it."""
-    return {
-        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in module.state_dict().items()
-    }
+def portable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Tensors as safetensors wants them."""
+    return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
 
 
 def save_delivered_model(run: RunFolder, network: Network) -> None:
-    write_file(run.model, safetensors.torch.save(portable_state(network.model)))
+    write_file(run.model, safetensors.torch.save(portable(network.model.state_dict())))
 
 
 def load_delivered_model(run: RunFolder) -> nn.Module:

@@ -25,8 +25,10 @@ class RunInfo(BaseModel):
     model_name: str  # a timm name
     image_size: int
     crop_share: float  # evaluation takes this central share of an image's short side
+    short_side: int | None = None  # that the images were shrunk to, if any were
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    derived: list[str] = []  # the settings in config.json that the recipe left open
 
 
 class Mixture(BaseModel):

@@ -1,0 +1,29 @@
+"""Crop boxes: which square of an image each view shows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+DRAWS_PER_VIEW = 4
+# Draws that give the central crop, unflipped.
+CENTRAL = np.full((1, 1, DRAWS_PER_VIEW), 0.5)
+
+
+@dataclass(frozen=True)
+class Framing:
+    size: int  # of the decoded square, in pixels
+    crop_share: float  # of the image's short side
+    zoom: float = 0.0  # the crop's side varies by up to this share
+    flip: bool = False
+
+    def boxes(
+        self, width: NDArray[np.int32], height: NDArray[np.int32], draws: NDArray[np.float64]
+    ) -> NDArray[np.int32]:
+        """[views, images, (top, left, side, flipped)], from uniform draws of shape [views, images, 4]."""
+        zoom, down, across, mirror = np.moveaxis(draws, -1, 0)
+        short_side = np.minimum(width, height)
+        side = np.rint(short_side * self.crop_share * (1 + self.zoom * (2 * zoom - 1))).clip(1, short_side)
+        top, left = np.floor(down * (height - side + 1)), np.floor(across * (width - side + 1))
+        flipped = np.broadcast_to(self.flip & (mirror < 0.5), side.shape)
+        return np.stack([top, left, side, flipped], axis=-1).astype(np.int32)

@@ -1,0 +1,74 @@
+"""Data and settings that train in a second."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+from PIL import Image
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+COLOURS = {"blue": (40, 60, 220), "green": (40, 200, 60), "red": (220, 40, 40), "yellow": (230, 220, 50)}
+
+TINY = {
+    "model.name": "test_resnet",
+    "model.pretrained": False,
+    "data.image_size": 32,
+    "data.workers": 1,
+    "epochs": 3,
+    "warmup_epochs": 1,
+    "batch_size": 16,
+    "noise.kind": "symmetric",
+    "noise.rate": 0.3,
+    "metrics.port": None,
+}
+# No BatchNorm and no bf16, so that results agree however a batch is split.
+SPLIT_INVARIANT = {
+    "model.name": "test_vit",
+    "runtime.precision": "fp32",
+    "optimizer.name": "sgd",
+    "optimizer.lr": 0.01,
+}
+
+
+def write_shapes(folder, train=100, test=22):
+    rng = np.random.default_rng(0)
+    names = list(COLOURS)
+    for split, count in (("train", train), ("test", test)):
+        for number in range(count):
+            name = names[number % len(names)]
+            pixels = rng.normal(COLOURS[name], 30, (*rng.integers(36, 48, 2), 3)).clip(0, 255)
+            (folder / split / name).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / split / name / f"{number}.jpg")
+    return folder
+
+
+def flags(settings):
+    def text(value):
+        return "null" if value is None else str(value)
+
+    return [part for key, value in settings.items() for part in ("--set", f"{key}={text(value)}")]
+
+
+def train_command(data, out, method="ce+snscl", settings=None, ranks=1):
+    launcher = [sys.executable]
+    if ranks > 1:
+        launcher = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    arguments = ["--data", data, "--out", out, "--method", method, *flags(TINY | (settings or {}))]
+    return [str(part) for part in (*launcher, ROOT / "launch" / "train.py", *arguments)]
+
+
+def run(command, **options):
+    environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment, **options)
+
+
+def weights(run_folder):
+    return safetensors.torch.load_file(Path(run_folder) / "model.safetensors")
+
+
+def newest_checkpoint(run_folder):
+    return safetensors.torch.load_file(max(Path(run_folder).glob("checkpoints/*.safetensors")))

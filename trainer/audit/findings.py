@@ -1,0 +1,93 @@
+"""The outputs that end every run: the label table, the report, and last of all the summary."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from data_pipelines.index import Samples
+from data_pipelines.randomness import keyed_rng
+from data_pipelines.storage import write_file
+from data_pipelines.tables import write_parquet
+from trainer.audit.duplicates import find_duplicates
+from trainer.audit.scoring import score_detection
+from trainer.audit.verdicts import judge
+from trainer.data import RunData
+from trainer.mixture import fit_gaussians
+from trainer.models import Network
+from trainer.passes import Passes
+from trainer.run_folder import VERDICTS, Mixture, RunFolder, Summary, write_json
+from trainer.table import SampleTable
+
+_MAP_SAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Findings:
+    method: str
+    table: SampleTable
+    features: dict[str, Tensor]
+    origin: float  # `time.perf_counter` when the run would have started, had it never stopped
+    images_per_second: float
+    decoder: str
+    test_accuracy: float | None = None
+    val_accuracy: float | None = None
+    damaged_images: int = 0
+
+
+def sample_features(passes: Passes, network: Network, train: Samples) -> dict[str, Tensor]:
+    """Features of a random sample, for the report's map."""
+    chosen = train[np.sort(keyed_rng("map").permutation(len(train))[:_MAP_SAMPLES])]
+    features = torch.zeros(len(chosen), network.feature_size, dtype=torch.float16, device=passes.ranks.device)
+    for images, batch_features, _ in passes.outputs(network, chosen, "mapping"):
+        features[images.rows[images.mask]] = batch_features[images.mask].half()
+    return {"sample_id": torch.tensor(chosen.id), "features": passes.ranks.merge(features).cpu()}
+
+
+def write_findings(findings: Findings, run: RunFolder, data: RunData) -> None:
+    from trainer.audit.report import write_report  # slow to import, and only the leader needs it
+
+    table, train = findings.table, data.train
+    verdicts = judge(table)
+    classes = pa.array(data.classes)
+    losses = table.mean_loss
+    columns = {
+        "key": data.dataset.keys.take(train.id).cast(pa.string()),
+        "given_label": classes.take(train.label),
+        "suggested_label": classes.take(verdicts.suggested),
+        "clean_probability": verdicts.clean_probability,
+        "verdict": pa.array(VERDICTS).take(verdicts.verdict),
+        "no_class_probability": verdicts.no_class_probability,
+        "loss": losses.cpu().numpy(),
+        "sample_id": train.id,
+    }
+    columns |= {name: table.column(name).cpu().numpy() for name in table.column_names}
+    write_parquet(run.labels, pa.table(columns))
+    write_parquet(run.duplicates, find_duplicates(data))
+    write_file(run.features, safetensors.torch.save(findings.features))
+
+    fit = fit_gaussians(losses)
+    summary = Summary(
+        method=findings.method,
+        samples=len(train),
+        seconds=time.perf_counter() - findings.origin,
+        images_per_second=findings.images_per_second,
+        decoder=findings.decoder,
+        test_accuracy=findings.test_accuracy,
+        val_accuracy=findings.val_accuracy,
+        estimated_noise_rate=1 - float(verdicts.clean_probability.mean()),
+        verdicts=dict(
+            zip(VERDICTS, np.bincount(verdicts.verdict, minlength=len(VERDICTS)).tolist(), strict=True)
+        ),
+        damaged_images=findings.damaged_images,
+        mixture=Mixture(
+            weights=fit.weights.tolist(), means=fit.means.tolist(), deviations=fit.variances.sqrt().tolist()
+        ),  # type: ignore[arg-type]
+        detection=score_detection(verdicts, train.label, data.truth),
+    )
+    write_report(run, summary)
+    write_json(run.summary, summary)

@@ -1,0 +1,92 @@
+"""Checkpoints: a safetensors file, committed by a manifest that is written after it."""
+
+import logging
+import re
+
+import safetensors.torch
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+from upath import UPath
+from xxhash import xxh3_128_hexdigest
+
+from data_pipelines.errors import WinnowError
+from data_pipelines.storage import read_file, with_retries, write_file
+from trainer.models import portable
+from trainer.progress import Progress
+from trainer.ranks import Ranks
+from trainer.run_folder import write_json
+
+log = logging.getLogger("winnow")
+
+FORMAT_VERSION = 1
+_KEPT = 2
+
+
+class CheckpointManifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    digest: str
+    progress: Progress
+
+
+class Checkpoints:
+    """Only the leader touches the folder, so other nodes need no access to it."""
+
+    def __init__(self, folder: UPath, ranks: Ranks) -> None:
+        self._folder = folder
+        self._ranks = ranks
+        self._good: list[str] = []
+
+    def save(self, tensors: dict[str, Tensor], progress: Progress) -> None:
+        name = f"epoch-{progress.epoch:04d}-step-{progress.step:07d}"
+        if not self._ranks.is_leader or name in self._good:
+            return
+        content = safetensors.torch.save(portable(tensors))
+        write_file(self._folder / f"{name}.safetensors", content)
+        manifest = CheckpointManifest(digest=xxh3_128_hexdigest(content), progress=progress)
+        write_json(self._folder / f"{name}.json", manifest)
+        self._good = [*self._good, name][-_KEPT:]
+        # Manifests go first, so that none outlives its tensors.
+        for file in sorted(self._files(), key=lambda file: not file.endswith(".json")):
+            if file.partition(".")[0] not in self._good:
+                with_retries(self._folder, (self._folder / file).unlink)
+
+    def load(self) -> tuple[dict[str, Tensor], Progress] | None:
+        """The newest whole checkpoint, on every rank."""
+        content = b""
+
+        def newest() -> Progress | None:
+            nonlocal content
+            names = sorted(file.removesuffix(".json") for file in self._files() if file.endswith(".json"))
+            for name in reversed(names):
+                if found := self._read(name):
+                    content, progress = found
+                    self._good = [name]
+                    return progress
+                log.warning(
+                    "The checkpoint %s is damaged. Falling back to the one before.", self._folder / name
+                )
+            if names:
+                raise WinnowError(
+                    f"Every checkpoint in {self._folder} is damaged. Remove it to start afresh."
+                )
+            return None
+
+        progress = self._ranks.leader_decides(newest, Progress)
+        return (safetensors.torch.load(self._ranks.leader_bytes(content)), progress) if progress else None
+
+    def _read(self, name: str) -> tuple[bytes, Progress] | None:
+        try:
+            manifest = CheckpointManifest.model_validate_json(read_file(self._folder / f"{name}.json"))
+            content = read_file(self._folder / f"{name}.safetensors")
+        except (ValidationError, FileNotFoundError):
+            return None
+        if manifest.format_version > FORMAT_VERSION:
+            raise WinnowError(f"{self._folder} was written by a newer Winnow. Upgrade Winnow to resume it.")
+        return (content, manifest.progress) if xxh3_128_hexdigest(content) == manifest.digest else None
+
+    def _files(self) -> list[str]:
+        try:
+            names = with_retries(self._folder, lambda: [path.name for path in self._folder.iterdir()])
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return [name for name in names if re.match(r"epoch-\d+-step-\d+\.", name)]

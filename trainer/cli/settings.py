@@ -1,0 +1,28 @@
+"""Flags that several commands share."""
+
+import argparse
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data", metavar="DATASET", help="a packed data set, or a source to pack on first use"
+    )
+    parser.add_argument("--out", metavar="RUN", help="the run folder")
+    parser.add_argument("--labels", metavar="TABLE", help="a table that replaces training labels by key")
+    parser.add_argument(
+        "--set",
+        dest="settings",
+        metavar="KEY=VALUE",
+        type=_key_and_value,
+        action="append",
+        default=[],
+        help="change a setting, for example model.name=resnet50; may be repeated",
+    )
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # from deepspeed, which sets LOCAL_RANK too
+
+
+def _key_and_value(text: str) -> tuple[str, str]:
+    key, has_value, value = text.partition("=")
+    if not has_value:
+        raise argparse.ArgumentTypeError(f"write {text!r} as KEY=VALUE, for example epochs=10")
+    return key.strip(), value

@@ -1,0 +1,139 @@
+"""The samples of a run: packed if need be, then relabelled and made noisy as the recipe asks."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from xxhash import xxh3_128
+
+from data_pipelines.errors import WinnowError
+from data_pipelines.index import (
+    MANIFEST_FILE,
+    SPLITS,
+    TRUTH_NO_CLASS,
+    TRUTH_OTHER,
+    TRUTH_UNKNOWN,
+    Dataset,
+    Samples,
+    Split,
+)
+from data_pipelines.noise import confusion_map, corrupt
+from data_pipelines.pack import pack
+from data_pipelines.randomness import keyed_rng
+from data_pipelines.reader import ShardReader
+from data_pipelines.sources.table import read_labels
+from data_pipelines.storage import exists, locate
+from trainer.config import DataSettings, NoiseSettings, Recipe
+from trainer.run_folder import RunFolder
+
+_USUAL_SHORT_SIDE = 256
+
+
+@dataclass(frozen=True)
+class RunData:
+    dataset: Dataset
+    classes: list[str]
+    splits: dict[Split, Samples]  # their `truth` is blank, so that training cannot use it
+    truth: NDArray[np.int32]  # of the training samples, for scoring the audit
+
+    @property
+    def train(self) -> Samples:
+        return self.splits["train"]
+
+    @property
+    def fingerprint(self) -> str:
+        digest = xxh3_128(self.dataset.manifest.fingerprint.encode())
+        digest.update(self.train.id.tobytes())
+        digest.update(self.train.label.tobytes())
+        return digest.hexdigest()
+
+
+def require_data(settings: DataSettings) -> None:
+    if settings.path is None:
+        raise WinnowError("Name the training images with --data, for example: --data photos/")
+    if settings.layout and not exists(locate(settings.path)):
+        raise WinnowError(
+            f"There is no data at {locate(settings.path)}. Put this there, or name its place with --data:\n"
+            f"{settings.layout}"
+        )
+
+
+def load_data(recipe: Recipe, run: RunFolder) -> RunData:
+    dataset = _open_or_pack(recipe.data, run)
+    splits = {split: dataset.samples(split) for split in SPLITS}
+    reader = ShardReader(dataset)
+    for samples in splits.values():
+        reader.check_shards(samples)
+    classes = dataset.manifest.classes
+    if recipe.data.labels:
+        splits["train"] = _relabel(splits["train"], dataset, recipe.data.labels)
+    if recipe.noise.kind != "none":
+        classes, splits = _inject_noise(classes, splits, recipe.noise, recipe.seed)
+    if len(classes) < 2 or len(splits["train"]) < 2:
+        raise WinnowError(
+            f"Training needs at least two classes and two images; {recipe.data.path} has fewer."
+        )
+    blind = {
+        split: replace(samples, truth=np.broadcast_to(np.int32(TRUTH_UNKNOWN), len(samples)))
+        for split, samples in splits.items()
+    }
+    return RunData(dataset, classes, blind, splits["train"].truth)
+
+
+def _open_or_pack(settings: DataSettings, run: RunFolder) -> Dataset:
+    source = str(settings.path)
+    if exists(locate(source) / MANIFEST_FILE):
+        dataset = Dataset(source)
+    else:
+        needed = math.ceil((settings.image_size or 0) / settings.crop_share)
+        dataset = pack(source, run.packed_data, short_side=max(needed, _USUAL_SHORT_SIDE))
+    stored = dataset.manifest.short_side
+    if stored and settings.image_size and settings.image_size > stored:
+        raise WinnowError(
+            f"data.image_size is {settings.image_size}, but {source} was packed at {stored} px. "
+            f"Pack it again with --short-side {math.ceil(settings.image_size / settings.crop_share)}."
+        )
+    return dataset
+
+
+def _relabel(train: Samples, dataset: Dataset, table: str) -> Samples:
+    labels = read_labels(table)
+    numbers: dict[str | None, int] = {name: number for number, name in enumerate(dataset.manifest.classes)}
+    numbers[None] = -1
+    keys = pa.array(labels.keys(), pa.large_string())
+    if strangers := keys.filter(pc.invert(pc.is_in(keys, dataset.keys))).to_pylist():
+        raise WinnowError(
+            f"{table} has {len(strangers)} keys that the data set lacks, such as {strangers[0]!r}. "
+            f"Its keys look like {dataset.keys[0].as_py()!r}."
+        )
+    for key, name in labels.items():
+        if name not in numbers:
+            raise WinnowError(f"{table} labels {key!r} as {name!r}, which is not a class of the data set.")
+    listed = pc.index_in(dataset.keys.take(train.id), keys).fill_null(-1).to_numpy()
+    new_labels = np.array([numbers[name] for name in labels.values()], dtype=np.int32)
+    label = np.where(listed >= 0, new_labels[listed], train.label)
+    # "Wrong" was said of the old label.
+    truth = np.where((train.truth == TRUTH_OTHER) & (label != train.label), TRUTH_UNKNOWN, train.truth)
+    return replace(train, label=label, truth=truth)[label >= 0]
+
+
+def _inject_noise(
+    classes: list[str], splits: dict[Split, Samples], noise: NoiseSettings, seed: int
+) -> tuple[list[str], dict[Split, Samples]]:
+    held_out = noise.held_out_classes or (max(1, len(classes) // 5) if noise.kind == "open-set" else 0)
+    kept = len(classes) - held_out
+    if kept < 2:
+        raise WinnowError(f"Holding out {held_out} of {len(classes)} classes leaves fewer than two.")
+    train, rng = splits["train"], keyed_rng("noise", seed)
+    inside = train.label < kept
+    label = rng.integers(kept, size=len(train), dtype=np.int32)
+    confusions = confusion_map(classes[:kept], noise.pairs)
+    label[inside] = corrupt(train.label[inside], noise.kind, noise.rate, confusions, rng)
+    truth = np.where(train.truth == TRUTH_UNKNOWN, train.label, train.truth)
+    noisy = replace(train, label=label, truth=np.where(truth >= kept, TRUTH_NO_CLASS, truth))
+    return classes[:kept], {split: samples[samples.label < kept] for split, samples in splits.items()} | {
+        "train": noisy
+    }

@@ -1,0 +1,64 @@
+"""Settings derived from the data and the hardware, for those that a recipe leaves open."""
+
+import math
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from data_pipelines.index import Samples
+from trainer.config import Recipe
+from trainer.ranks import Ranks
+from trainer.recipe_files import flatten
+
+_REFERENCE_BATCH = 64
+_STEPS_AN_EPOCH = 40  # fewer would leave a small set too few updates
+
+
+def derive_settings(recipe: Recipe, train: Samples, ranks: Ranks) -> dict[str, Any]:
+    given = flatten(recipe)
+    derived: dict[str, Any] = {}
+
+    def choose(key: str, value: Any) -> Any:
+        if given[key] is not None:
+            return given[key]
+        derived[key] = value
+        return value
+
+    pretrained = recipe.model.pretrained or recipe.model.weights is not None
+    name = choose("model.name", "resnet50.tv_in1k" if ranks.on_gpu else "resnet18.tv_in1k")
+    with torch.device("meta"):
+        model: Any = timm.create_model(name)
+    choose("data.image_size", _image_size(train, model, ranks))
+    choose("model.frozen_stages", 0)
+
+    epochs = choose("epochs", _epochs(len(train)) * (1 if pretrained else 4))
+    choose("warmup_epochs", min(epochs - 1, max(1, epochs // 5)))
+    largest = (256 if ranks.on_gpu else 64) * ranks.world_size
+    batch_size = choose(
+        "batch_size", int(np.clip(2 ** (len(train) // _STEPS_AN_EPOCH).bit_length() // 2, 16, largest))
+    )
+
+    has_batch_norm = any(isinstance(module, _BatchNorm) for module in model.modules())
+    if choose("optimizer.name", "sgd" if has_batch_norm else "adamw") == "sgd":
+        choose("optimizer.lr", (0.002 if pretrained else 0.05) * min(batch_size / _REFERENCE_BATCH, 32))
+    else:
+        choose("optimizer.lr", (2e-5 if pretrained else 5e-4) * math.sqrt(batch_size / _REFERENCE_BATCH))
+    choose("optimizer.head_lr_factor", 10.0 if pretrained else 1.0)
+    return derived
+
+
+def _epochs(samples: int) -> int:
+    return 12 if samples < 200_000 else 8
+
+
+def _image_size(train: Samples, model: Any, ranks: Ranks) -> int:
+    """Pretrained filters need small images enlarged, but more than twice only costs time."""
+    short_side = float(np.median(np.minimum(train.width, train.height)))
+    wanted = np.clip(
+        2 * short_side if short_side < 112 else min(short_side, 224), 64, 224 if ranks.on_gpu else 128
+    )
+    stride = getattr(getattr(model, "patch_embed", None), "patch_size", (32,))[0]
+    return int(wanted // stride * stride)

@@ -1,0 +1,206 @@
+"""The one training loop."""
+
+import logging
+import time
+
+import torch
+from torch import Tensor
+
+from data_pipelines.errors import WinnowError
+from trainer.checkpoints import Checkpoints
+from trainer.config import resolved
+from trainer.engine import Engine
+from trainer.epoch_feed import EpochFeed
+from trainer.methods.base import Method
+from trainer.methods.snscl.queue import ClassQueue
+from trainer.optimizer import learning_rate
+from trainer.progress import EpochTotals, Progress
+from trainer.run_folder import EpochMetrics, RunFolder
+from trainer.stopping import Stopped
+from trainer.telemetry.console import EpochBar, describe_epoch
+from trainer.telemetry.steps import RankStatus, StepMonitor
+
+log = logging.getLogger("winnow")
+
+_MAX_SKIPPED_IN_A_ROW = 20
+
+
+class Trainer:
+    def __init__(self, method: Method, run: RunFolder, started: float) -> None:
+        self.method = method
+        self.run = run
+        self.setup = setup = method.setup
+        self.recipe, self.ranks, self.table, self.live = (
+            setup.recipe,
+            setup.ranks,
+            setup.table,
+            setup.passes.live,
+        )
+        self.epochs = self.live.epochs = resolved(self.recipe.epochs)
+        self.engine = Engine(method)
+        self.checkpoints = Checkpoints(run.checkpoints, self.ranks)
+        self.best_weights: dict[str, Tensor] = {}
+        self.progress = self._restore() or Progress()
+        self.monitor = StepMonitor(self.progress, self.live)
+        self.origin = started - self.progress.seconds
+
+    def train(self) -> None:
+        """Leave the method's network holding the weights to deliver."""
+        if self.progress.total_steps == 0 and not self.table.seen.any():
+            self.method.start()
+            if self.table.seen.any():
+                self._checkpoint()
+        try:
+            while self.progress.epoch < self.epochs:
+                self.method.begin_epoch(self.progress.epoch)
+                self._train_epoch()
+                self._finish_epoch()
+        except Stopped:
+            self._checkpoint()
+            raise
+        if self.best_weights:
+            self.method.network.load_state_dict(self.best_weights)
+
+    def _train_epoch(self) -> None:
+        progress, monitor, recipe = self.progress, self.monitor, self.recipe
+        asked = time.perf_counter()
+        feed = EpochFeed(self.setup, self.engine.lanes.numpy(), progress.epoch)
+        bar = EpochBar(
+            progress.epoch,
+            self.epochs,
+            progress.step,
+            len(feed),
+            self.engine.batch_size,
+            self.ranks.is_leader,
+        )
+        compute_seconds = 0.0
+        for images in feed.batches(self.method.views, progress.step):
+            arrived = time.perf_counter()
+            overdue = time.time() - self.live.last_checkpoint_time > recipe.checkpoint.every_seconds
+            stop = self.setup.passes.stop_requested.is_set()
+            status = RankStatus(stop, overdue, images.count, images.damaged, arrived - asked, compute_seconds)
+            lr = learning_rate(recipe.optimizer, self.epochs, progress.epoch, progress.step, len(feed))
+            monitor.add(self.engine.step(images, (recipe.seed, progress.epoch, progress.step), lr, status))
+            compute_seconds = time.perf_counter() - arrived
+            progress.step += 1
+            progress.total_steps += 1
+            self.live.learning_rate = progress.totals.learning_rate = lr
+            self.live.epoch = progress.epoch + progress.step / len(feed)
+            bar.advance(self.live.losses.get("total"))
+
+            if progress.step == len(feed):
+                monitor.catch_up()
+            progress.totals.seconds += time.perf_counter() - asked
+            self._stop_if_needed(len(feed))
+            every = recipe.checkpoint.every_steps
+            if monitor.checkpoint_due or (every and progress.total_steps % every == 0):
+                self._checkpoint()
+            asked = time.perf_counter()
+        bar.close()
+
+    def _stop_if_needed(self, steps_an_epoch: int) -> None:
+        progress = self.progress
+        if progress.skipped_in_a_row >= min(_MAX_SKIPPED_IN_A_ROW, max(2, steps_an_epoch)):
+            raise WinnowError(
+                f"The loss was not finite for {progress.skipped_in_a_row} steps in a row. The last good "
+                "checkpoint is kept. Start a new run with a lower optimizer.lr."
+            )
+        if progress.totals.damaged > max(1, self.recipe.data.max_damaged_share * len(self.table)):
+            raise WinnowError(
+                f"{progress.totals.damaged} images are damaged, more than data.max_damaged_share allows. "
+                "Restore the shards named above, then run the same command again."
+            )
+        if self.monitor.stop_requested:
+            raise Stopped(
+                f"Stopped on request in epoch {progress.epoch + 1}, after step {progress.step}. "
+                "Run the same command again to resume."
+            )
+
+    def _finish_epoch(self) -> None:
+        progress, network = self.progress, self.method.network
+        splits, passes = self.setup.splits, self.setup.passes
+        # Passes come first: they can be stopped, and until the table settles the epoch's end can be redone.
+        self.engine.share_statistics()
+        val = passes.accuracy(network, splits["val"])
+        is_best = val is not None and all(val >= (past.val_accuracy or 0) for past in progress.history)
+        is_due = (progress.epoch + 1) % self.recipe.test_every == 0 or progress.epoch + 1 == self.epochs
+        test = passes.accuracy(network, splits["test"]) if is_due or is_best else None
+        started = time.perf_counter()
+        if self.recipe.scoring_pass:
+            self._score()
+        self.table.settle(self.ranks)
+        self.method.end_epoch(progress.epoch)
+        clean = self.method.clean_probabilities()
+        self.live.noise_rate, self.live.clean_share = (
+            1 - float(clean.mean()),
+            float((clean > 0.5).float().mean()),
+        )
+        progress.totals.seconds += time.perf_counter() - started
+
+        progress.epoch += 1
+        if is_best:
+            progress.best_epoch = progress.epoch
+            self.best_weights = {name: tensor.clone() for name, tensor in network.state_dict().items()}
+        self._report_epoch(val, test)
+        progress.damaged_images, progress.step, progress.totals = progress.totals.damaged, 0, EpochTotals()
+        self._checkpoint()
+
+    def _score(self) -> None:
+        """Replace the training pass's scores. The columns that the method recorded stay."""
+        self.table.forget_scores()
+        for images, _, logits in self.setup.passes.outputs(
+            self.method.network, self.setup.splits["train"], "scoring"
+        ):
+            self.table.record(images.rows, images.mask, logits)
+
+    def _report_epoch(self, val: float | None, test: float | None) -> None:
+        totals, live = self.progress.totals, self.live
+        good_steps = totals.steps - totals.skipped_steps
+        metrics = EpochMetrics(
+            epoch=self.progress.epoch,
+            seconds=totals.seconds,
+            images_per_second=totals.images / totals.seconds,
+            data_wait_share=totals.wait_seconds / totals.seconds,
+            learning_rate=totals.learning_rate,
+            losses={name: loss / good_steps for name, loss in totals.losses.items()},
+            estimated_noise_rate=resolved(live.noise_rate),
+            val_accuracy=val,
+            test_accuracy=test,
+            skipped_steps=totals.skipped_steps,
+        )
+        self.progress.history.append(metrics)
+        live.accuracy = live.accuracy | {k: v for k, v in (("val", val), ("test", test)) if v is not None}
+        for queue in self.method.modules():
+            if isinstance(queue, ClassQueue):
+                live.queue_fill = float(queue.filled.float().mean())
+        if self.ranks.is_leader:
+            self.run.write_metrics(self.progress.history)
+            log.info(describe_epoch(metrics, self.epochs))
+
+    def _state(self) -> dict[str, Tensor]:
+        return self.engine.state() | self.table.settled.state_dict(prefix="table.")
+
+    def _checkpoint(self) -> None:
+        self.monitor.catch_up()
+        self.monitor.checkpoint_due = False
+        if self.progress.skipped_in_a_row:
+            return  # these weights may be the cause
+        self.progress.seconds = time.perf_counter() - self.origin
+        news = {f"news.{name}": tensor for name, tensor in self.table.joined_news(self.ranks).items()}
+        best = {f"best.{name}": tensor for name, tensor in self.best_weights.items()}
+        self.checkpoints.save(self._state() | news | best, self.progress)
+        self.live.last_checkpoint_time = time.time()
+
+    @torch.no_grad()
+    def _restore(self) -> Progress | None:
+        if not (checkpoint := self.checkpoints.load()):
+            return None
+        saved, progress = checkpoint
+        # One rank holds the news so far, because settling adds up what all ranks hold.
+        news = self.table.news.state_dict(prefix="news.") if self.ranks.is_leader else {}
+        for name, tensor in (self._state() | news).items():
+            tensor.copy_(saved[name])
+        self.best_weights = {name[5:]: tensor for name, tensor in saved.items() if name.startswith("best.")}
+        if self.ranks.is_leader:
+            log.info("Resuming after %d epochs and %d steps.", progress.epoch, progress.step)
+        return progress

@@ -1,0 +1,1 @@
+from trainer.methods.base import CrossEntropy as Auto

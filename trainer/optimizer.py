@@ -1,0 +1,54 @@
+"""The fused optimizer and its learning-rate schedule."""
+
+import math
+
+import torch
+from torch import nn
+
+from trainer.config import OptimizerSettings, resolved
+from trainer.models import Network
+
+
+def build_optimizer(method: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    networks = [module for module in method.modules() if isinstance(module, Network)]
+    backbone = {parameter for network in networks for parameter in network.parameters()}
+    backbone -= {parameter for network in networks for parameter in network.classifier.parameters()}
+    trained = [parameter for parameter in method.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p not in backbone], "lr_factor": resolved(settings.head_lr_factor)},
+        {"params": [p for p in trained if p in backbone], "lr_factor": 1.0},
+    ]
+    groups = [group for group in groups if group["params"]]
+    if settings.name == "sgd":
+        return torch.optim.SGD(
+            groups, momentum=settings.momentum, weight_decay=settings.weight_decay, fused=True
+        )
+    adam = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
+    return adam(groups, betas=(settings.momentum, 0.999), weight_decay=settings.weight_decay, fused=True)
+
+
+def create_state(optimizer: torch.optim.Optimizer) -> None:
+    """Fused SGD leaves its momentum uninitialised if its first step is skipped; checkpoints need it too."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if isinstance(optimizer, torch.optim.SGD):
+                optimizer.state[parameter] = {"momentum_buffer": torch.zeros_like(parameter)}
+            else:
+                optimizer.state[parameter] = {
+                    "step": parameter.new_zeros(()),
+                    "exp_avg": torch.zeros_like(parameter),
+                    "exp_avg_sq": torch.zeros_like(parameter),
+                }
+
+
+def learning_rate(settings: OptimizerSettings, epochs: int, epoch: int, step: int, steps: int) -> float:
+    """The backbone's rate for one of an epoch's `steps`."""
+    done = epoch + step / steps
+    fallen = max(0.0, done - settings.hold_epochs) / max(epochs - settings.hold_epochs, 1e-9)
+    decay = {
+        "cosine": (1 + math.cos(math.pi * fallen)) / 2,
+        "linear": 1 - fallen,
+        "step": 0.1 ** sum(epoch >= milestone for milestone in settings.milestones),
+    }[settings.schedule]
+    ramp = min(1.0, (done + 1 / steps) / settings.ramp_epochs) if settings.ramp_epochs else 1.0
+    return resolved(settings.lr) * ramp * decay

@@ -1,0 +1,76 @@
+"""`winnow predict`."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from data_pipelines.decoders import make_decoder
+from data_pipelines.errors import WinnowError
+from data_pipelines.images import PreparedImage, UnusableImage, prepare_image
+from data_pipelines.prefetch import map_ahead
+from data_pipelines.sources.folders import list_images
+from data_pipelines.storage import Location, exists, locate, read_file
+from data_pipelines.tables import write_csv
+from data_pipelines.views import CENTRAL, Framing
+from trainer.config import RuntimeSettings
+from trainer.hardware import autocast, inference_batch_size, use_bf16
+from trainer.models import Network, load_delivered_model
+from trainer.ranks import Ranks
+from trainer.run_folder import RunFolder
+
+log = logging.getLogger("winnow")
+
+_HEADER = ("key", "label", "probability")
+
+
+def predict(run: Location, images: Location, out: Location | None = None) -> list[tuple[str, str, float]]:
+    """(key, label, probability) for an image, or each one under a folder. Unusable files are named and left out."""
+    target = locate(out) if out else None
+    if target and exists(target) and not read_file(target).startswith(",".join(_HEADER).encode()):
+        raise WinnowError(f"{target} holds something other than predictions. Choose another --out.")
+    folder, ranks = RunFolder(run), Ranks.from_environment()
+    info, device = folder.read_info(), ranks.device
+    network = Network(load_delivered_model(folder)).to(device).eval()
+    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    decoder = make_decoder(None, device, ranks.cores)
+    framing = Framing(info.image_size, info.crop_share)
+    bf16 = use_bf16(RuntimeSettings(), device)
+    files = list(list_images(images))
+    size = inference_batch_size(info.image_size, device)
+    batches = [dict(files[first : first + size]) for first in range(0, len(files), size)]
+
+    def prepare(path: Path) -> PreparedImage | None:
+        try:
+            return prepare_image(path.read_bytes(), info.short_side or 0)  # just as `pack` would
+        except (UnusableImage, OSError) as error:
+            log.warning("Left out %s: %s", path, error)
+            return None
+
+    predictions: list[tuple[str, str, float]] = []
+    with ThreadPoolExecutor(ranks.cores) as pool:
+        prepared = map_ahead(lambda batch: list(pool.map(prepare, batch.values())), batches, depth=1)
+        for keys, batch in zip(
+            batches, tqdm(prepared, "predicting", len(batches), leave=False, disable=None), strict=True
+        ):
+            usable = {key: image for key, image in zip(keys, batch, strict=True) if image}
+            if not usable:
+                continue
+            width, height = np.array([(image.width, image.height) for image in usable.values()]).T
+            encoded = [memoryview(image.content) for image in usable.values()]
+            pixels = decoder(encoded, framing.boxes(width, height, CENTRAL), info.image_size)[0]
+            with torch.inference_mode(), autocast(device, bf16):
+                probabilities, classes = network(pixels.permute(0, 3, 1, 2))[1].softmax(dim=1).max(dim=1)
+            labels = [info.classes[number] for number in classes.tolist()]
+            predictions += zip(
+                usable, labels, (round(value, 6) for value in probabilities.tolist()), strict=True
+            )
+    if not predictions:
+        raise WinnowError(f"There is no usable image in {images}.")
+    if target:
+        write_csv(target, _HEADER, predictions)
+        log.info("Wrote %s predictions to %s", f"{len(predictions):,}", target)
+    return predictions

@@ -1,0 +1,139 @@
+"""This process's place in the job, and the collectives between ranks."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from data_pipelines.errors import WinnowError
+
+T = TypeVar("T")
+
+
+class PeerLost(WinnowError):
+    """Another rank died or went silent. Nothing is wrong with this one, so the job may simply restart."""
+
+    exit_code = 75
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+    device: torch.device
+
+    @classmethod
+    def from_environment(cls) -> "Ranks":
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        return cls(
+            rank=int(os.environ.get("RANK", 0)),
+            world_size=int(os.environ.get("WORLD_SIZE", 1)),
+            local_rank=local_rank,
+            # torchrun sets the first, deepspeed the second.
+            local_size=int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", 1))),
+            device=torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu"),
+        )
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def cores(self) -> int:
+        """This rank's share of the machine."""
+        return max(1, len(os.sched_getaffinity(0)) // self.local_size)
+
+    @contextmanager
+    def joined(self, timeout_seconds: float) -> Iterator[None]:
+        """The process group, for the length of a `with` block."""
+        if self.on_gpu:
+            torch.cuda.set_device(self.device)
+        elif self.world_size > 1:
+            torch.set_num_threads(self.cores)  # ranks that each take every core are seven times slower
+        try:
+            dist.init_process_group(
+                "nccl" if self.on_gpu else "gloo",
+                store=dist.HashStore() if self.world_size == 1 else None,  # a lone rank needs no port
+                rank=self.rank,
+                world_size=self.world_size,
+                timeout=timedelta(seconds=timeout_seconds),
+            )
+            yield
+        except RuntimeError as error:
+            # gloo's errors have no class of their own.
+            if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+                raise PeerLost(
+                    f"Rank {self.rank} lost a peer. Run the same command again to resume. ({error})"
+                ) from error
+            raise
+        finally:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Sum across ranks, in place."""
+        if self.world_size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def merge(self, tensor: Tensor) -> Tensor:
+        """Join, in place and bit for bit, tensors whose elements are each zero on all ranks but one."""
+        self.sum(tensor.view(-1).view(torch.uint8))
+        return tensor
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        if self.world_size > 1:
+            dist.broadcast(tensor, src=0)
+        return tensor
+
+    def start_gather(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Begin to collect every rank's tensor. The function returned gives them, stacked in rank order."""
+        if self.world_size == 1:
+            return lambda: tensor[None]
+        gathered = tensor.new_empty(self.world_size, *tensor.shape)
+        work = dist.all_gather(list(gathered.unbind()), tensor.contiguous(), async_op=True)
+
+        def finish() -> Tensor:
+            work.wait()
+            return gathered
+
+        return finish
+
+    def leader_bytes(self, content: bytes) -> bytes:
+        """The leader's `content`, on every rank."""
+        if self.world_size == 1:
+            return content
+        size = int(self.broadcast(torch.tensor(len(content), device=self.device)))
+        if not size:
+            return b""
+        buffer = torch.frombuffer(bytearray(content if self.is_leader else size), dtype=torch.uint8)
+        return self.broadcast(buffer.to(self.device)).cpu().numpy().tobytes()
+
+    def leader_decides(self, decide: Callable[[], T], kind: type[T]) -> T:
+        """Run `decide` on the leader. Every rank gets its answer or its refusal."""
+        outcome = TypeAdapter(tuple[kind | None, str, int])  # type: ignore[valid-type]
+        message = b""
+        if self.is_leader:
+            try:
+                message = outcome.dump_json((decide(), "", 0))
+            except WinnowError as error:
+                message = outcome.dump_json((None, str(error), error.exit_code))
+        answer, refusal, exit_code = outcome.validate_json(self.leader_bytes(message))
+        if exit_code:
+            shared = WinnowError(refusal)
+            shared.exit_code = exit_code
+            raise shared
+        return answer  # type: ignore[return-value]

@@ -1,0 +1,111 @@
+"""What training knows about each sample. All ranks hold the same table, and join their news once an epoch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from trainer.mixture import reliability
+from trainer.ranks import Ranks
+from trainer.sparse_rows import SparseRows
+
+
+class Scores(nn.Module):
+    """The model's opinion of each sample. The last row takes what padding writes."""
+
+    observations: Tensor  # how many opinions `evidence` averages
+    loss: Tensor  # of the given label, when the sample was last seen
+    predicted: Tensor
+    columns: Tensor  # whatever the method records
+
+    def __init__(self, samples: int, class_count: int, columns: int) -> None:
+        super().__init__()
+        self.evidence = SparseRows(samples + 1, class_count)  # mean log-probabilities
+        self.register_buffer("observations", torch.zeros(samples + 1, dtype=torch.float16))
+        self.register_buffer("loss", torch.zeros(samples + 1))
+        self.register_buffer("predicted", torch.zeros(samples + 1, dtype=self.evidence.classes.dtype))
+        self.register_buffer("columns", torch.zeros(samples + 1, columns, dtype=torch.float16))
+
+
+class SampleTable(nn.Module):
+    labels: Tensor
+
+    def __init__(self, labels: Tensor, class_count: int, columns: Sequence[str] = ()) -> None:
+        super().__init__()
+        self.class_count = class_count
+        self.column_names = tuple(columns)
+        self.register_buffer("labels", labels.int(), persistent=False)
+        self.settled = Scores(len(labels), class_count, len(columns))
+        self.news = Scores(len(labels), class_count, len(columns))  # this rank's, this epoch; else zero
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def seen(self) -> Tensor:
+        return self.settled.observations[:-1] > 0
+
+    @property
+    def loss(self) -> Tensor:
+        """Against the given label; NaN for samples not yet seen."""
+        return torch.where(self.seen, self.settled.loss[:-1], torch.nan)
+
+    @property
+    def mean_loss(self) -> Tensor:
+        return torch.where(self.seen, -self.settled.evidence.given[:-1], torch.nan)
+
+    @property
+    def predicted(self) -> Tensor:
+        return torch.where(self.seen, self.settled.predicted[:-1].long(), self.labels)
+
+    def column(self, name: str) -> Tensor:
+        return torch.where(
+            self.seen, self.settled.columns[:-1, self.column_names.index(name)].float(), torch.nan
+        )
+
+    def evidence(self, rows: Tensor) -> Tensor:
+        """[rows, classes]: log-probabilities averaged over the run, which resist memorisation."""
+        return self.settled.evidence.read(rows, self.labels[rows].long())
+
+    def reliability(self) -> Tensor:
+        """The mixture's chance that each label is right, from the latest losses."""
+        return reliability(self.loss, self.labels.long(), self.class_count)
+
+    def record(
+        self, rows: Tensor, mask: Tensor, logits: Tensor, columns: Tensor | None = None, weight: float = 1.0
+    ) -> None:
+        """Note the logits of an unmixed weak view, as `weight` opinions."""
+        labels = self.labels[rows].long()
+        log_probabilities = logits.log_softmax(dim=1).clamp(min=-50)
+        observations = self.settled.observations[rows].float() + weight
+        evidence = self.evidence(rows).lerp(log_probabilities, weight / observations[:, None])
+        rows = torch.where(mask & logits.isfinite().all(dim=1), rows, len(self))
+        self.news.evidence.write_logarithms(rows, labels, evidence)
+        self.news.observations[rows] = observations.half()
+        self.news.loss[rows] = -log_probabilities.gather(1, labels[:, None])[:, 0]
+        self.news.predicted[rows] = logits.argmax(dim=1).to(self.news.predicted.dtype)
+        if columns is not None:
+            self.news.columns[rows] = columns.half()
+
+    def joined_news(self, ranks: Ranks) -> dict[str, Tensor]:
+        """A copy of every rank's news. The table itself stays as it is."""
+        news = {name: tensor.clone() for name, tensor in self.news.state_dict().items()}
+        for tensor in news.values():
+            tensor[-1] = 0
+            if tensor.numel():
+                ranks.merge(tensor)
+        return news
+
+    def settle(self, ranks: Ranks) -> None:
+        news = self.joined_news(ranks)
+        fresh = news["observations"] > 0
+        for name, settled in self.settled.state_dict().items():
+            torch.where(fresh.view(-1, *[1] * (settled.dim() - 1)), news[name], settled, out=settled)
+        self.forget_scores()
+        self.news.columns.zero_()
+
+    def forget_scores(self) -> None:
+        """Drop this epoch's news, except the method's columns."""
+        for tensor in self.news.buffers():
+            if tensor is not self.news.columns:
+                tensor.zero_()
