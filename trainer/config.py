@@ -85,7 +85,7 @@ class OptimizerSettings(Section):
     lr: Positive | None = None
     """The backbone's peak learning rate. Derived from the optimizer and the batch size."""
     head_lr_factor: Positive | None = None
-    """New heads learn this many times faster. Derived: 10 on a pretrained backbone, else 1."""
+    """New heads learn this many times faster. Derived: up to 10 on a pretrained backbone."""
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
     """SGD's momentum, or Adam's first beta."""
     weight_decay: Weight = 5e-4

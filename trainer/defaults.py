@@ -46,7 +46,8 @@ def derive_settings(recipe: Recipe, train: Samples, ranks: Ranks) -> dict[str, A
         choose("optimizer.lr", (0.002 if pretrained else 0.05) * min(batch_size / _REFERENCE_BATCH, 32))
     else:
         choose("optimizer.lr", (2e-5 if pretrained else 5e-4) * math.sqrt(batch_size / _REFERENCE_BATCH))
-    choose("optimizer.head_lr_factor", 10.0 if pretrained else 1.0)
+    # Each class's weights learn from its share of a batch. With few classes, a fast head only jitters.
+    choose("optimizer.head_lr_factor", float(np.clip((train.label.max() + 1) / 8, 1, 10)) if pretrained else 1.0)
     return derived
 
 

@@ -110,6 +110,9 @@ def build_network(settings: ModelSettings, classes: int, image_size: int) -> Net
             ) from error
     if not isinstance(model.get_classifier(), nn.Linear):
         raise WinnowError(f"model.name: {name} does not end in one linear layer. Choose another model.")
+    if options["pretrained"]:
+        # A short run never unlearns a head's random start. Not zero, so that two networks differ.
+        nn.init.normal_(model.get_classifier().weight, std=0.002)
     return Network(model, resolved(settings.frozen_stages))
 
 
