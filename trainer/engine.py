@@ -13,7 +13,6 @@ from trainer.config import resolved
 from trainer.deepspeed_setup import wrap_in_deepspeed
 from trainer.hardware import autocast, images_that_fit
 from trainer.methods.base import Batch, Draws, Method
-from trainer.models import Network
 from trainer.optimizer import build_optimizer, create_state
 
 
@@ -73,7 +72,9 @@ class Engine:
         self._deepspeed = wrap_in_deepspeed(
             objective, self.optimizer, recipe.deepspeed, self.micro_batch, self.accumulation, ranks
         )
-        create_state(self.optimizer)
+        self._optimizers = [self.optimizer, *method.own_optimizers]
+        for optimizer in self._optimizers:
+            create_state(optimizer)
         method.train()
         self._trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         self._statistics = [
@@ -96,6 +97,7 @@ class Engine:
         ranks = self.setup.ranks
         torch.manual_seed(keyed_seed("dropout", *key, ranks.rank))
         statistics = torch.cat(self._statistics) if self._statistics else None
+        self.method.begin_step(lr)
         losses, shares = [], []
         for index in range(self.accumulation):
             part = slice(index * self.micro_batch, (index + 1) * self.micro_batch)
@@ -129,8 +131,9 @@ class Engine:
         """The live tensors, by name."""
         state = {f"method.{name}": tensor for name, tensor in self.method.state_dict().items()}
         for name, parameter in self.method.named_parameters():
-            for kind, tensor in self.optimizer.state.get(parameter, {}).items():
-                state[f"optimizer.{name}.{kind}"] = tensor
+            for optimizer in self._optimizers:
+                for kind, tensor in optimizer.state.get(parameter, {}).items():
+                    state[f"optimizer.{name}.{kind}"] = tensor
         return state
 
     def _forward(
@@ -170,7 +173,6 @@ class Engine:
 
     def _capacity(self) -> int:
         setup = self.setup
-        networks = sum(isinstance(module, Network) for module in self.method.modules())
         size = resolved(setup.recipe.data.image_size)
         fitting = images_that_fit(self.method.network, size, setup.ranks, setup.passes.bf16)
-        return max(2, fitting // (networks * self.method.views))
+        return max(2, fitting // max(self.method.footprint, self.method.views))

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from trainer.checkpoints import Checkpoints
 from trainer.config import resolved
 from trainer.engine import Engine
 from trainer.epoch_feed import EpochFeed
+from trainer.lease import confirm_lease
 from trainer.methods.base import Method
 from trainer.methods.snscl.queue import ClassQueue
 from trainer.optimizer import learning_rate
@@ -18,6 +20,7 @@ from trainer.progress import EpochTotals, Progress
 from trainer.run_folder import EpochMetrics, RunFolder
 from trainer.stopping import Stopped
 from trainer.telemetry.console import EpochBar, describe_epoch
+from trainer.telemetry.own_compute import OwnComputeClock
 from trainer.telemetry.steps import RankStatus, StepMonitor
 
 log = logging.getLogger("winnow")
@@ -42,10 +45,12 @@ class Trainer:
         self.best_weights: dict[str, Tensor] = {}
         self.progress = self._restore() or Progress()
         self.monitor = StepMonitor(self.progress, self.live)
+        self.clock = OwnComputeClock(method.network)
         self.origin = started - self.progress.seconds
+        self._publish_epoch()
 
     def train(self) -> None:
-        """Leave the method's network holding the weights to deliver."""
+        """Leave the method's delivered network holding the weights to deliver."""
         if self.progress.total_steps == 0 and not self.table.seen.any():
             self.method.start()
             if self.table.seen.any():
@@ -59,7 +64,7 @@ class Trainer:
             self._checkpoint()
             raise
         if self.best_weights:
-            self.method.network.load_state_dict(self.best_weights)
+            self.method.delivered.load_state_dict(self.best_weights)
 
     def _train_epoch(self) -> None:
         progress, monitor, recipe = self.progress, self.monitor, self.recipe
@@ -78,7 +83,8 @@ class Trainer:
             arrived = time.perf_counter()
             overdue = time.time() - self.live.last_checkpoint_time > recipe.checkpoint.every_seconds
             stop = self.setup.passes.stop_requested.is_set()
-            status = RankStatus(stop, overdue, images.count, images.damaged, arrived - asked, compute_seconds)
+            times = (arrived - asked, compute_seconds, self.clock.start_step())
+            status = RankStatus(stop, overdue, images.count, images.damaged, *times)
             lr = learning_rate(recipe.optimizer, self.epochs, progress.epoch, progress.step, len(feed))
             monitor.add(self.engine.step(images, (recipe.seed, progress.epoch, progress.step), lr, status))
             compute_seconds = time.perf_counter() - arrived
@@ -105,7 +111,7 @@ class Trainer:
                 f"The loss was not finite for {progress.skipped_in_a_row} steps in a row. The last good "
                 "checkpoint is kept. Start a new run with a lower optimizer.lr."
             )
-        if progress.totals.damaged > max(1, self.recipe.data.max_damaged_share * len(self.table)):
+        if self._too_many_damaged():
             raise WinnowError(
                 f"{progress.totals.damaged} images are damaged, more than data.max_damaged_share allows. "
                 "Restore the shards named above, then run the same command again."
@@ -116,8 +122,11 @@ class Trainer:
                 "Run the same command again to resume."
             )
 
+    def _too_many_damaged(self) -> bool:
+        return self.progress.totals.damaged > max(1, self.recipe.data.max_damaged_share * len(self.table))
+
     def _finish_epoch(self) -> None:
-        progress, network = self.progress, self.method.network
+        progress, network = self.progress, self.method.delivered
         splits, passes = self.setup.splits, self.setup.passes
         # Passes come first: they can be stopped, and until the table settles the epoch's end can be redone.
         self.engine.share_statistics()
@@ -169,13 +178,29 @@ class Trainer:
             skipped_steps=totals.skipped_steps,
         )
         self.progress.history.append(metrics)
-        live.accuracy = live.accuracy | {k: v for k, v in (("val", val), ("test", test)) if v is not None}
+        self._publish_epoch()
+        self._write(lambda: self.run.write_metrics(self.progress.history))
+        if self.ranks.is_leader:
+            log.info(describe_epoch(metrics, self.epochs))
+
+    def _publish_epoch(self) -> None:
+        """Also on resuming, so that a dashboard is not blank for an epoch."""
+        live = self.live
+        live.epoch = self.progress.epoch
+        for past in self.progress.history:
+            accuracies = {"val": past.val_accuracy, "test": past.test_accuracy}
+            live.accuracy = live.accuracy | {k: v for k, v in accuracies.items() if v is not None}
+            live.noise_rate = past.estimated_noise_rate
         for queue in self.method.modules():
             if isinstance(queue, ClassQueue):
                 live.queue_fill = float(queue.filled.float().mean())
-        if self.ranks.is_leader:
-            self.run.write_metrics(self.progress.history)
-            log.info(describe_epoch(metrics, self.epochs))
+
+    def _write(self, write: Callable[[], None]) -> None:
+        def write_if_still_ours() -> None:
+            confirm_lease(self.run.path)
+            write()
+
+        self.ranks.leader_does(write_if_still_ours)
 
     def _state(self) -> dict[str, Tensor]:
         return self.engine.state() | self.table.settled.state_dict(prefix="table.")
@@ -185,10 +210,12 @@ class Trainer:
         self.monitor.checkpoint_due = False
         if self.progress.skipped_in_a_row:
             return  # these weights may be the cause
+        if self._too_many_damaged():
+            return  # or the count would stop the run again after the shards were restored
         self.progress.seconds = time.perf_counter() - self.origin
         news = {f"news.{name}": tensor for name, tensor in self.table.joined_news(self.ranks).items()}
         best = {f"best.{name}": tensor for name, tensor in self.best_weights.items()}
-        self.checkpoints.save(self._state() | news | best, self.progress)
+        self._write(lambda: self.checkpoints.save(self._state() | news | best, self.progress))
         self.live.last_checkpoint_time = time.time()
 
     @torch.no_grad()

@@ -42,9 +42,9 @@ def _train(job: Job) -> Findings:
     method = build_method(setup)
     trainer = Trainer(method, job.run, job.started)
     trainer.train()
-    features = sample_features(passes, method.network, job.data.train)
+    features = sample_features(passes, method.delivered, job.data.train)
     if ranks.is_leader:
-        save_delivered_model(job.run, method.network)
+        save_delivered_model(job.run, method.delivered)
     progress = trainer.progress
     delivered = progress.history[(progress.best_epoch or progress.epoch) - 1]
     return Findings(

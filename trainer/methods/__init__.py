@@ -7,6 +7,7 @@ from trainer.config import MethodSettings
 from trainer.methods.auto import Auto
 from trainer.methods.base import CrossEntropy, Method, Setup
 from trainer.methods.snscl import SNSCL
+from trainer.methods.weight_average import WeightAverage, WeightAverageSettings
 
 METHODS: dict[str, type[Method]] = {
     "auto": Auto,
@@ -32,8 +33,13 @@ def method_class(name: str) -> type[Method]:
 
 def build_method(setup: Setup) -> Method:
     method = method_class(setup.recipe.method)(setup)
-    return SNSCL(method) if setup.recipe.method.endswith(_SNSCL) else method
+    if setup.recipe.method.endswith(_SNSCL):
+        method = SNSCL(method)
+    if momentum := setup.recipe.section(WeightAverageSettings).momentum:
+        method = WeightAverage(method, momentum)
+    return method
 
 
 def method_sections() -> dict[str, type[MethodSettings]]:
-    return {method.settings.key: method.settings for method in (SNSCL, *METHODS.values()) if method.settings}
+    methods = (SNSCL, WeightAverage, *METHODS.values())
+    return {method.settings.key: method.settings for method in methods if method.settings}

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data_pipelines.index import Samples, Split
 from data_pipelines.randomness import keyed_seed
 from trainer.config import MethodSettings, Recipe, resolved
+from trainer.methods.divergences import cross_entropy
 from trainer.models import Network, build_network
 from trainer.passes import Passes
 from trainer.ranks import Ranks
@@ -85,22 +85,47 @@ class Method(nn.Module):
 
     settings: ClassVar[type[MethodSettings] | None] = None
     columns: ClassVar[tuple[str, ...]] = ()
-    network: Network  # the one that is scored and delivered
+    mixable: ClassVar[bool] = False  # whether its losses make sense on images that mixup has blended
+    network: Network  # the one that is trained and scored
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         self.setup = setup
+        self.warming_up = setup.is_warmup(0)
+
+    @classmethod
+    def check(cls, splits: dict[Split, Samples]) -> None:
+        """Refuse data that the method cannot train on, before the run begins."""
+
+    @property
+    def delivered(self) -> Network:
+        """The network that is evaluated and saved."""
+        return self.network
 
     @property
     def views(self) -> int:
         """How many crops of each image this epoch needs."""
         return 1
 
+    @property
+    def footprint(self) -> int:
+        """The most forward passes whose activations a step holds at once. It sizes the micro-batch."""
+        return 1
+
+    @property
+    def own_optimizers(self) -> list[torch.optim.Optimizer]:
+        """Optimizers that the method steps itself. The engine creates and checkpoints their state."""
+        return []
+
     def start(self) -> None:
         """Once, before the first epoch of a new run."""
 
     def begin_epoch(self, epoch: int) -> None:
         """Called again on resuming, so it may only derive things from saved state. Epochs count from 0."""
+        self.warming_up = self.setup.is_warmup(epoch)
+
+    def begin_step(self, lr: float) -> None:
+        """`lr` is the backbone's learning rate in this step."""
 
     def prepare(self, batch: Batch, draws: Draws) -> Batch:
         """Add rows of per-sample state, and random draws."""
@@ -126,6 +151,8 @@ class Method(nn.Module):
 class CrossEntropy(Method):
     """Plain training. A method that only changes the loss overrides `losses`."""
 
+    mixable = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.network = setup.new_network()
@@ -135,7 +162,7 @@ class CrossEntropy(Method):
         return Output(self.losses(logits, batch), features, logits)
 
     def losses(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return {"classification": F.cross_entropy(logits, batch.targets, reduction="none")}
+        return {"classification": cross_entropy(logits, batch.targets)}
 
 
 class Extension(Method):
@@ -153,11 +180,27 @@ class Extension(Method):
     def views(self) -> int:
         return self.base.views
 
+    @property
+    def delivered(self) -> Network:
+        return self.base.delivered
+
+    @property
+    def footprint(self) -> int:
+        return self.base.footprint
+
+    @property
+    def own_optimizers(self) -> list[torch.optim.Optimizer]:
+        return self.base.own_optimizers
+
     def start(self) -> None:
         self.base.start()
 
     def begin_epoch(self, epoch: int) -> None:
+        super().begin_epoch(epoch)
         self.base.begin_epoch(epoch)
+
+    def begin_step(self, lr: float) -> None:
+        self.base.begin_step(lr)
 
     def prepare(self, batch: Batch, draws: Draws) -> Batch:
         return self.base.prepare(batch, draws)
