@@ -9,16 +9,21 @@ from trainer.config import OptimizerSettings, resolved
 from trainer.models import Network
 
 
-def build_optimizer(method: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+def learning_rate_factors(method: nn.Module, settings: OptimizerSettings) -> dict[nn.Parameter, float]:
+    """For each trained parameter, how many times faster than the backbone it learns."""
     networks = [module for module in method.modules() if isinstance(module, Network)]
     backbone = {parameter for network in networks for parameter in network.parameters()}
     backbone -= {parameter for network in networks for parameter in network.classifier.parameters()}
     trained = [parameter for parameter in method.parameters() if parameter.requires_grad]
+    return {p: 1.0 if p in backbone else resolved(settings.head_lr_factor) for p in trained}
+
+
+def build_optimizer(method: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    factors = learning_rate_factors(method, settings)
     groups = [
-        {"params": [p for p in trained if p not in backbone], "lr_factor": resolved(settings.head_lr_factor)},
-        {"params": [p for p in trained if p in backbone], "lr_factor": 1.0},
+        {"params": [parameter for parameter, own in factors.items() if own == factor], "lr_factor": factor}
+        for factor in sorted(set(factors.values()))
     ]
-    groups = [group for group in groups if group["params"]]
     if settings.name == "sgd":
         return torch.optim.SGD(
             groups, momentum=settings.momentum, weight_decay=settings.weight_decay, fused=True

@@ -48,7 +48,9 @@ class WeightAverage(Extension):
         self._steps = int(self.steps)  # the host's copy, so that no step waits to read it
         frozen = {name for name, parameter in self.network.named_parameters() if not parameter.requires_grad}
         sources, averages = self.network.state_dict(), self.average.state_dict()
-        names = [name for name, tensor in sources.items() if tensor.is_floating_point() and name not in frozen]
+        names = [
+            name for name, tensor in sources.items() if tensor.is_floating_point() and name not in frozen
+        ]
         self._averages, self._sources = [averages[name] for name in names], [sources[name] for name in names]
 
     def after_update(self, shared: Tensor | None) -> None:

@@ -1,0 +1,24 @@
+"""Label smoothing (Lukasik et al., 2020)."""
+
+from typing import ClassVar
+
+from torch import Tensor
+
+from trainer.config import MethodSettings, Share
+from trainer.methods.base import Batch, CrossEntropy
+from trainer.methods.divergences import cross_entropy, smooth
+
+
+class LabelSmoothingSettings(MethodSettings):
+    key: ClassVar[str] = "label_smoothing"
+
+    amount: Share = 0.1
+    """The share of each label that is spread over all classes."""
+
+
+class LabelSmoothing(CrossEntropy):
+    settings = LabelSmoothingSettings
+
+    def losses(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
+        amount = self.setup.recipe.section(LabelSmoothingSettings).amount
+        return {"classification": cross_entropy(logits, smooth(batch.targets, amount))}

@@ -1,0 +1,46 @@
+"""Meta label correction (Zheng et al., 2021): learn a corrected label from the features and the given one."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from trainer.methods.divergences import cross_entropy, smooth
+from trainer.methods.meta_learner import MetaLearner, MetaSettings
+
+_LABEL_SIZE = 128
+_HIDDEN_SIZE = 256
+_INITIAL_DOUBT = 0.1
+
+
+class MLCSettings(MetaSettings):
+    key: ClassVar[str] = "mlc"
+
+
+class CorrectedLoss(nn.Module):
+    def __init__(self, feature_size: int, class_count: int) -> None:
+        super().__init__()
+        self.embed = nn.Linear(class_count, _LABEL_SIZE, bias=False)  # an embedding that takes soft labels
+        self.hidden = nn.Sequential(
+            nn.Linear(feature_size + _LABEL_SIZE, _HIDDEN_SIZE),
+            nn.Tanh(),
+            nn.Linear(_HIDDEN_SIZE, _HIDDEN_SIZE),
+            nn.Tanh(),
+        )
+        self.output = nn.Linear(_HIDDEN_SIZE, class_count, bias=False)
+        nn.init.zeros_(self.output.weight)
+
+    def corrected_labels(self, features: Tensor, targets: Tensor) -> Tensor:
+        """They start at the given ones. From a random start, a short run ends before they mean anything."""
+        change = self.output(self.hidden(torch.cat([features, self.embed(targets)], dim=1)))
+        return (smooth(targets, _INITIAL_DOUBT).log() + change).softmax(dim=1)
+
+    def forward(self, features: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
+        return cross_entropy(logits, self.corrected_labels(features, targets))
+
+
+class MLC(MetaLearner):
+    settings = MLCSettings
+
+    def new_teacher(self) -> nn.Module:
+        return CorrectedLoss(self.network.feature_size, self.setup.class_count)

@@ -1,0 +1,33 @@
+"""Meta-Weight-Net (Shu et al., 2019): learn how much each image counts, as a function of its loss."""
+
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from trainer.methods.divergences import cross_entropy
+from trainer.methods.meta_learner import MetaLearner, MetaSettings
+
+_HIDDEN_SIZE = 100
+
+
+class MWNetSettings(MetaSettings):
+    key: ClassVar[str] = "mw_net"
+
+
+class WeightedLoss(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weigh = nn.Sequential(
+            nn.Linear(1, _HIDDEN_SIZE), nn.ReLU(), nn.Linear(_HIDDEN_SIZE, 1), nn.Sigmoid()
+        )
+
+    def forward(self, features: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
+        losses = cross_entropy(logits, targets)
+        return self.weigh(losses.detach()[:, None])[:, 0] * losses
+
+
+class MWNet(MetaLearner):
+    settings = MWNetSettings
+
+    def new_teacher(self) -> nn.Module:
+        return WeightedLoss()
