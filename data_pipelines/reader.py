@@ -8,13 +8,15 @@ import numpy as np
 
 from data_pipelines.errors import WinnowError
 from data_pipelines.index import Dataset, Samples, image_digest
-from data_pipelines.storage import is_local, with_retries
+from data_pipelines.storage import PARALLEL_REQUESTS, is_local, with_retries
 
 # Tar headers and labels lie between images. Reading through them is cheaper than a second request.
 _MAX_GAP = 16 * 1024
 _MAX_RANGE = 8 * 1024 * 1024
-_PARALLEL_REQUESTS = 32
 _SPOT_CHECKS = 3
+# A small set is shuffled image by image, which would cost a request each. So it is fetched in pages, and kept.
+_MAX_KEPT_BYTES = 2 * 1024**3
+_PAGE = 2 * 1024 * 1024
 
 
 class ShardReader:
@@ -22,8 +24,10 @@ class ShardReader:
         self._shards = dataset.manifest.shards
         self._paths = [dataset.shard_path(shard) for shard in range(len(self._shards))]
         self._files = [str(path) if is_local(path) else None for path in self._paths]
+        self._keeps_pages = sum(shard.size for shard in self._shards) <= _MAX_KEPT_BYTES
+        self._pages: dict[tuple[int, int], memoryview] = {}
 
-    def read(self, samples: Samples) -> list[memoryview | None]:
+    def read(self, samples: Samples, keep: bool = True) -> list[memoryview | None]:
         """Each sample's bytes, or None where they are not the bytes that were indexed."""
         if not len(samples):
             return []
@@ -38,7 +42,8 @@ class ShardReader:
         )
         firsts = np.flatnonzero(opens_range)
         range_starts = ordered.offset[firsts]
-        chunks = self._read_ranges(
+        is_paged = keep and self._keeps_pages and not all(self._files)
+        chunks = (self._read_through_pages if is_paged else self._read_ranges)(
             ordered.shard[firsts].tolist(), range_starts.tolist(), np.maximum.reduceat(ends, firsts).tolist()
         )
         chunk_of = np.empty(len(samples), dtype=np.int64)
@@ -55,14 +60,15 @@ class ShardReader:
         """Refuse shards that were replaced or cut since they were indexed."""
         by_shard = np.argsort(samples.shard, kind="stable")
         shards, firsts, counts = np.unique(samples.shard[by_shard], return_index=True, return_counts=True)
-        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
             sizes = list(pool.map(self._size, shards.tolist()))
         self._refuse(
             shard for shard, size in zip(shards, sizes, strict=True) if size != self._shards[shard].size
         )
         # One bad image is damage, which training survives. All of them bad is another shard.
         spots = firsts[:, None] + np.linspace(0, counts - 1, _SPOT_CHECKS, axis=1).astype(int)
-        intact = np.array([image is not None for image in self.read(samples[by_shard[spots.ravel()]])])
+        images = self.read(samples[by_shard[spots.ravel()]], keep=False)
+        intact = np.array([image is not None for image in images])
         self._refuse(shards[~intact.reshape(spots.shape).any(axis=1)])
 
     def _refuse(self, shards: Iterable[int]) -> None:
@@ -83,8 +89,25 @@ class ShardReader:
     def _read_ranges(self, shards: list[int], starts: list[int], ends: list[int]) -> list[memoryview]:
         if all(self._files):
             return list(map(self._read_range, shards, starts, ends))
-        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
             return list(pool.map(self._read_range, shards, starts, ends))
+
+    def _read_through_pages(self, shards: list[int], starts: list[int], ends: list[int]) -> list[memoryview]:
+        needs = [
+            [(shard, first) for first in range(start - start % _PAGE, end, _PAGE)]
+            for shard, start, end in zip(shards, starts, ends, strict=True)
+        ]
+        missing = sorted({page for pages in needs for page in pages} - self._pages.keys())
+        fetched = self._read_ranges(
+            [shard for shard, _ in missing],
+            [first for _, first in missing],
+            [min(first + _PAGE, self._shards[shard].size) for shard, first in missing],
+        )
+        self._pages.update(zip(missing, fetched, strict=True))
+        return [
+            memoryview(b"".join(self._pages[page][max(0, start - page[1]) : end - page[1]] for page in pages))
+            for pages, start, end in zip(needs, starts, ends, strict=True)
+        ]
 
     def _read_range(self, shard: int, start: int, end: int) -> memoryview:
         if file := self._files[shard]:
@@ -94,4 +117,7 @@ class ShardReader:
             finally:
                 os.close(descriptor)
         path = self._paths[shard]
-        return memoryview(with_retries(path, lambda: path.fs.cat_file(path.path, start=start, end=end)))
+        content = with_retries(path, lambda: path.fs.cat_file(path.path, start=start, end=end))
+        if len(content) > end - start:
+            raise WinnowError(f"The server of {path} ignores range requests. Copy the data set elsewhere.")
+        return memoryview(content)

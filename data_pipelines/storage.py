@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tenacity
 from upath import UPath
@@ -14,21 +16,44 @@ Location = str | os.PathLike[str] | UPath
 T = TypeVar("T")
 
 RETRY_SECONDS = 60
+PARALLEL_REQUESTS = 32
+_SILENCE_SECONDS = 20
+_WEB = ("http", "https")
 _CLIENTS = {"s3": "s3fs", "gs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
 # Asking again cannot change these answers.
-_FINAL_ERRORS = (FileNotFoundError, NotADirectoryError, PermissionError, WinnowError)
+_FINAL_ERRORS = (FileNotFoundError, NotADirectoryError, WinnowError)
+
+
+def is_url(location: Location) -> bool:
+    return "://" in str(location)
 
 
 def locate(location: Location) -> UPath:
     """An absolute path for a local name or an s3://, gs:// or https:// URL."""
-    scheme, is_url, _ = str(location).partition("://")
-    if not is_url:
+    if not is_url(location):
         return UPath(Path(str(location)).expanduser().resolve())
-    if scheme not in _CLIENTS:
-        raise WinnowError(f"{location}: use a local path, or an s3://, gs:// or https:// URL.")
-    import_extra(_CLIENTS[scheme], "cloud")
     # Other processes write to the same folders, so a remembered listing would mislead.
-    return UPath(str(location), use_listings_cache=False)
+    return UPath(str(location), use_listings_cache=False, **_client_options(url_scheme(location)))
+
+
+def url_scheme(url: Location) -> str:
+    scheme = str(url).partition("://")[0]
+    if scheme not in _CLIENTS:
+        raise WinnowError(f"{url}: use a local path, or an s3://, gs:// or https:// URL.")
+    return scheme
+
+
+def _client_options(scheme: str) -> dict[str, Any]:
+    """Make a client give up on a silent server, and leave the retrying to `with_retries`."""
+    client = import_extra(_CLIENTS[scheme], "cloud")
+    if scheme == "s3":
+        client.S3FileSystem.retries = 1  # not an option; its nested retries would multiply to half an hour
+        limits = {"read_timeout": _SILENCE_SECONDS, "retries": {"total_max_attempts": 1}}
+        return {"config_kwargs": limits | {"max_pool_connections": PARALLEL_REQUESTS}}
+    if scheme in _WEB:
+        timeout = client.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
+        return {"client_kwargs": {"timeout": timeout}}
+    return {}
 
 
 def is_local(path: UPath) -> bool:
@@ -39,18 +64,46 @@ def with_retries(path: UPath, action: Callable[[], T]) -> T:
     """Run an action on `path`, riding out a short outage if it is on an object store."""
     if is_local(path):
         return action()
+
+    def attempt() -> T:
+        try:
+            return action()
+        except Exception as error:
+            raise _real_error(path, error)  # noqa: B904 (often the very same error)
+
     attempts = tenacity.Retrying(
         retry=tenacity.retry_if_exception(
             lambda error: isinstance(error, Exception) and not isinstance(error, _FINAL_ERRORS)
         ),
-        wait=tenacity.wait_exponential(multiplier=0.2, max=4),
+        wait=tenacity.wait_exponential(multiplier=0.2, max=2),
         stop=tenacity.stop_after_delay(RETRY_SECONDS),
     )
     try:
-        return attempts(action)
+        return attempts(attempt)
     except tenacity.RetryError as error:
         cause = error.last_attempt.exception()
-        raise StorageError(f"{path} did not answer for {RETRY_SECONDS} s: {cause}") from cause
+        raise StorageError(
+            f"{path} did not answer for {RETRY_SECONDS} s ({cause!r}). "
+            "Run the same command again when it is back."
+        ) from cause
+
+
+def _real_error(path: UPath, error: BaseException) -> BaseException:
+    if path.protocol in _WEB and isinstance(error, FileNotFoundError) and error.__cause__:
+        # fsspec reports every failed look-up of a web address as a missing file.
+        if getattr(error.__cause__, "status", None) == HTTPStatus.NOT_FOUND:
+            return error
+        error = error.__cause__
+    is_refusal = (
+        isinstance(error, PermissionError)
+        or getattr(error, "status", None) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+        or type(error).__name__ == "NoCredentialsError"  # botocore's, which may not be installed
+    )
+    if is_refusal:
+        return WinnowError(f"Access to {path} was refused ({error}). Check your credentials.")
+    if isinstance(error, FileNotFoundError) and str(path) not in str(error):
+        return FileNotFoundError(f"{path}: {error}")
+    return error
 
 
 def exists(path: UPath) -> bool:
@@ -62,12 +115,32 @@ def exists(path: UPath) -> bool:
     return True
 
 
+def list_names(folder: UPath) -> list[str]:
+    """Unlike `folder.iterdir()`, this does not take an outage for a missing folder."""
+    try:
+        entries = with_retries(folder, lambda: folder.fs.ls(folder.path, detail=False))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [entry.rstrip("/").rpartition("/")[2] for entry in entries if entry.rstrip("/") != folder.path]
+
+
+def remove_file(path: UPath) -> None:
+    with suppress(FileNotFoundError):
+        with_retries(path, lambda: path.fs.rm_file(path.path))
+
+
+def require_writable(path: UPath) -> None:
+    if path.protocol in _WEB:
+        raise WinnowError(f"{path} can only be read. Write to a local path, or an s3:// or gs:// URL.")
+
+
 def read_file(path: UPath) -> bytes:
     return with_retries(path, path.read_bytes)
 
 
 def write_file(path: UPath, content: bytes) -> None:
     """Write a file so that readers see all of it or none of it."""
+    require_writable(path)
     if not is_local(path):
         with_retries(path, lambda: path.fs.pipe_file(path.path, content))  # an upload is atomic
         return

@@ -10,7 +10,7 @@ from upath import UPath
 from xxhash import xxh3_128_hexdigest
 
 from data_pipelines.errors import WinnowError
-from data_pipelines.storage import read_file, with_retries, write_file
+from data_pipelines.storage import list_names, read_file, remove_file, write_file
 from trainer.models import portable
 from trainer.progress import Progress
 from trainer.ranks import Ranks
@@ -37,8 +37,9 @@ class Checkpoints:
         self._good: list[str] = []
 
     def save(self, tensors: dict[str, Tensor], progress: Progress) -> None:
+        """For the leader alone."""
         name = f"epoch-{progress.epoch:04d}-step-{progress.step:07d}"
-        if not self._ranks.is_leader or name in self._good:
+        if name in self._good:
             return
         content = safetensors.torch.save(portable(tensors))
         write_file(self._folder / f"{name}.safetensors", content)
@@ -48,7 +49,7 @@ class Checkpoints:
         # Manifests go first, so that none outlives its tensors.
         for file in sorted(self._files(), key=lambda file: not file.endswith(".json")):
             if file.partition(".")[0] not in self._good:
-                with_retries(self._folder, (self._folder / file).unlink)
+                remove_file(self._folder / file)
 
     def load(self) -> tuple[dict[str, Tensor], Progress] | None:
         """The newest whole checkpoint, on every rank."""
@@ -85,8 +86,4 @@ class Checkpoints:
         return (content, manifest.progress) if xxh3_128_hexdigest(content) == manifest.digest else None
 
     def _files(self) -> list[str]:
-        try:
-            names = with_retries(self._folder, lambda: [path.name for path in self._folder.iterdir()])
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        return [name for name in names if re.match(r"epoch-\d+-step-\d+\.", name)]
+        return [name for name in list_names(self._folder) if re.match(r"epoch-\d+-step-\d+\.", name)]

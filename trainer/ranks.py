@@ -12,15 +12,10 @@ import torch.distributed as dist
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from data_pipelines.errors import WinnowError
+from data_pipelines.errors import StorageError, WinnowError
+from trainer.stopping import PeerLost
 
 T = TypeVar("T")
-
-
-class PeerLost(WinnowError):
-    """Another rank died or went silent. Nothing is wrong with this one, so the job may simply restart."""
-
-    exit_code = 75
 
 
 @dataclass(frozen=True)
@@ -63,13 +58,16 @@ class Ranks:
             torch.cuda.set_device(self.device)
         elif self.world_size > 1:
             torch.set_num_threads(self.cores)  # ranks that each take every core are seven times slower
+        timeout = timedelta(seconds=timeout_seconds)
+        # DeepSpeed reduces gradients in a group of its own, which takes these defaults instead of our timeout.
+        dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
         try:
             dist.init_process_group(
                 "nccl" if self.on_gpu else "gloo",
                 store=dist.HashStore() if self.world_size == 1 else None,  # a lone rank needs no port
                 rank=self.rank,
                 world_size=self.world_size,
-                timeout=timedelta(seconds=timeout_seconds),
+                timeout=timeout,
             )
             yield
         except RuntimeError as error:
@@ -131,9 +129,15 @@ class Ranks:
                 message = outcome.dump_json((decide(), "", 0))
             except WinnowError as error:
                 message = outcome.dump_json((None, str(error), error.exit_code))
+            except OSError as error:
+                message = outcome.dump_json((None, str(error), StorageError.exit_code))
         answer, refusal, exit_code = outcome.validate_json(self.leader_bytes(message))
         if exit_code:
-            shared = WinnowError(refusal)
+            shared = (StorageError if exit_code == StorageError.exit_code else WinnowError)(refusal)
             shared.exit_code = exit_code
             raise shared
         return answer  # type: ignore[return-value]
+
+    def leader_does(self, act: Callable[[], None]) -> None:
+        """Every rank waits for `act`, and fails with it. A launcher ends all ranks once the first one exits."""
+        self.leader_decides(act, object)

@@ -1,4 +1,4 @@
-"""Requests to stop: a signal, or the death of the launcher."""
+"""Why a healthy rank stops: a signal, the death of its launcher, or the loss of a peer."""
 
 import os
 import signal
@@ -15,6 +15,12 @@ class Stopped(WinnowError):
     """All ranks stopped together, on request."""
 
     exit_code = 128 + signal.SIGTERM
+
+
+class PeerLost(WinnowError):
+    """Another rank died or went silent. Nothing is wrong with this one, so the job may simply restart."""
+
+    exit_code = 75
 
 
 @contextmanager

@@ -6,11 +6,17 @@ examples:
 """
 
 import argparse
+from typing import Any
 
 from trainer.cli.settings import add_run_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe_arguments(parser)
+    parser.add_argument("--check", action="store_true", help="check the recipe, and do not train")
+
+
+def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
     parser.add_argument(
         "--config", metavar="RECIPE", help="a JSON recipe: a path, or the name of a shipped one"
@@ -20,14 +26,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    from trainer.recipe_files import named_settings
+
+    return named_settings(
+        dict(arguments.settings), arguments.data, arguments.out, arguments.labels, arguments.method
+    )
+
+
 def run(arguments: argparse.Namespace) -> None:
+    import trainer.stopping  # noqa: F401 (notes the launcher, which could die during the slow imports)
+    from trainer.job import check_places
+    from trainer.recipe_files import load_recipe
     from trainer.train import train
 
-    train(
-        arguments.data,
-        arguments.out,
-        config=arguments.config,
-        method=arguments.method,
-        labels=arguments.labels,
-        settings=dict(arguments.settings),
-    )
+    if arguments.check:
+        check_places(load_recipe(arguments.config, given_settings(arguments)))
+        print("The recipe is valid.")
+    else:
+        train(config=arguments.config, settings=given_settings(arguments))

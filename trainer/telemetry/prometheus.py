@@ -21,6 +21,7 @@ _RANK_COUNTERS = {
     "images": ("images_total", "Images trained on."),
     "wait_seconds": ("data_wait_seconds_total", "Step time spent waiting for data."),
     "compute_seconds": ("compute_seconds_total", "Step time spent on everything else."),
+    "own_compute_seconds": ("own_compute_seconds_total", "Compute time before the rank waits for its peers."),
     "damaged_images": ("damaged_images_total", "Images left out because their bytes were damaged."),
 }
 # Attribute of `LiveStatus`: metric and help.
@@ -33,6 +34,7 @@ _JOB_METRICS = {
     "noise_rate": ("estimated_noise_ratio", "Estimated share of wrong labels."),
     "clean_share": ("clean_set_ratio", "Share of labels that the method trusts."),
     "queue_fill": ("queue_fill_ratio", "Share of the momentum queue that holds keys."),
+    "checkpoint_interval": ("checkpoint_interval_seconds", "The planned time between checkpoints."),
     "last_progress_time": ("last_progress_timestamp_seconds", "When the last batch was done."),
     "last_checkpoint_time": ("last_checkpoint_timestamp_seconds", "When the last checkpoint was taken."),
 }

@@ -10,6 +10,7 @@ class RankCounters:
     images: int = 0
     wait_seconds: float = 0.0
     compute_seconds: float = 0.0
+    own_compute_seconds: float = 0.0
     damaged_images: int = 0
 
 
@@ -28,5 +29,6 @@ class LiveStatus:
     noise_rate: float | None = None
     clean_share: float | None = None
     queue_fill: float | None = None
+    checkpoint_interval: float | None = None
     last_progress_time: float = field(default_factory=time.time)
     last_checkpoint_time: float = field(default_factory=time.time)

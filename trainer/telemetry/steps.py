@@ -1,5 +1,6 @@
 """Step results, read by the host a fixed number of steps late so that it never waits for the device."""
 
+import math
 import time
 from collections import deque
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class RankStatus(NamedTuple):
     damaged: float
     wait_seconds: float
     compute_seconds: float  # of its previous step
+    own_compute_seconds: float = 0.0  # of the steps that its device finished since it last told
 
 
 class StepMonitor:
@@ -63,6 +65,7 @@ class StepMonitor:
             counters.damaged_images += int(status.damaged)
             counters.wait_seconds += status.wait_seconds
             counters.compute_seconds += status.compute_seconds
+            counters.own_compute_seconds += status.own_compute_seconds
 
         losses = {
             name: sum(row[width + index] for row in rows) for index, name in enumerate(result.loss_names)
@@ -75,5 +78,5 @@ class StepMonitor:
         totals.steps += 1
         totals.skipped_steps += skipped
         self._progress.skipped_in_a_row = self._progress.skipped_in_a_row + 1 if skipped else 0
-        if not skipped:
+        if not skipped and math.isfinite(losses["total"]):  # JSON, and so a checkpoint, cannot hold others
             totals.losses = {name: totals.losses.get(name, 0.0) + loss for name, loss in losses.items()}
