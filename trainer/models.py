@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from data_pipelines.errors import WinnowError
 from data_pipelines.storage import exists, locate, read_file, write_file
+from trainer import small_networks  # noqa: F401  (registers them with timm)
 from trainer.config import ModelSettings, resolved
 from trainer.run_folder import RunFolder
 

@@ -16,14 +16,14 @@ from trainer.methods.divergences import cross_entropy, entropy, jensen_shannon, 
 class PNPSettings(MethodSettings):
     key: ClassVar[str] = "pnp"
 
-    smoothing: Share = 0.6
+    smoothing: Share = 0.1
     """Epsilon: the share of each label that is spread over all classes."""
     temperature: Positive = 0.1
     """Tau: sharpens the target of Equation 6, and flattens that of Equation 8."""
     clean_weight: Weight = 1.0
     """The weight of Equation 5, the loss for clean images."""
-    entropy_weight: Weight = 1.0
-    """The weight of the entropy inside Equation 5."""
+    entropy_weight: Weight = 0.0
+    """The weight of the entropy inside Equation 5. After a short warm-up, 1 collapses the classifier."""
     in_distribution_weight: Weight = 1.0
     """The weight of Equation 6, the loss for mislabelled images."""
     out_of_distribution_weight: Weight = 1.0
@@ -32,13 +32,12 @@ class PNPSettings(MethodSettings):
     """Gamma: the weight of Equation 11, which trains the noise head."""
     consistency_weight: Weight = 1.0
     """Omega: the weight of Equation 12, between the two weak views."""
-    label_in_targets: bool = False
+    label_in_targets: bool = True
     """Build the targets of Equations 6 and 8 from both weak predictions and the smoothed label."""
-    entropy_share: Share = 0.0
+    entropy_share: Share = 0.25
     """The share of Equation 10 that is the prediction's normalised entropy."""
     detach_weights: bool = True
     """Keep Equation 15 from training the noise head, which would learn to pick the cheapest loss."""
-    smooth_q: bool = False
 
 
 def clean_loss(logits: Tensor, targets: Tensor, entropy_weight: float) -> Tensor:
@@ -105,10 +104,10 @@ class PNPSoft(Method):
         options = self.options
         features, logits = self.network(batch.views[0])
         kinds = self.noise_head(features).float().softmax(dim=1)  # Equation 4
-        smoothed = smooth(batch.targets, options.smoothing)
         if self.warming_up:
-            return Output({"clean": cross_entropy(logits, smoothed)}, features, logits, kinds)
+            return Output({"clean": cross_entropy(logits, batch.targets)}, features, logits, kinds)
 
+        smoothed = smooth(batch.targets, options.smoothing)
         clean, inside, outside = self.loss_weights(kinds).unbind(dim=1)
         losses = {
             "clean": options.clean_weight * clean * clean_loss(logits, smoothed, options.entropy_weight)
@@ -122,7 +121,7 @@ class PNPSoft(Method):
             )
             losses["auxiliary"] = options.auxiliary_weight * auxiliary_loss(
                 kinds,
-                clean_estimate(logits, smoothed if options.smooth_q else batch.targets),
+                clean_estimate(logits, smoothed),
                 out_of_distribution_estimate(logits, other, options.entropy_share),
             )
             if options.label_in_targets:

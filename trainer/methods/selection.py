@@ -18,7 +18,7 @@ class KeepRateSettings(MethodSettings):
 
 def keep_rate(setup: Setup, settings: KeepRateSettings, epoch: int) -> float:
     """It falls from 1 to the share of right labels over the warm-up."""
-    right = settings.keep_rate or float(setup.table.reliability().mean())
+    right = settings.keep_rate or float(setup.ranks.broadcast(setup.table.reliability().mean()))
     warmup = resolved(setup.recipe.warmup_epochs)
     return 1 - (1 - right) * (epoch / warmup if epoch < warmup else 1)
 
