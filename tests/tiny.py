@@ -1,5 +1,6 @@
 """Data and settings that train in a second."""
 
+import io
 import os
 import subprocess
 import sys
@@ -7,10 +8,16 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.torch
+import torch
 from PIL import Image
+
+from data_pipelines.views import Framing
+from trainer.ranks import Ranks
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
+CPU = torch.device("cpu")
+ONE_RANK = Ranks(0, 1, 0, 1, CPU)
 COLOURS = {"blue": (40, 60, 220), "green": (40, 200, 60), "red": (220, 40, 40), "yellow": (230, 220, 50)}
 
 TINY = {
@@ -72,3 +79,27 @@ def weights(run_folder):
 
 def newest_checkpoint(run_folder):
     return safetensors.torch.load_file(max(Path(run_folder).glob("checkpoints/*.safetensors")))
+
+
+def smooth_photographs():
+    """Encoded images of several sizes, and two random crop boxes for each."""
+    rng = np.random.default_rng(0)
+    sizes = np.array([(120, 90), (90, 200), (64, 64), (333, 257)])
+    images = []
+    for size in sizes.tolist():
+        encoded = io.BytesIO()
+        Image.fromarray(rng.integers(256, size=(4, 4, 3), dtype=np.uint8)).resize(size).save(
+            encoded, "JPEG", quality=95
+        )
+        images.append(memoryview(encoded.getvalue()))
+    return images, Framing(0, 0.8, 0.2, True).boxes(*sizes.T, rng.random((2, len(sizes), 4)))
+
+
+def crops_by_pillow(images, boxes, size):
+    def crop(image, top, left, side, flipped):
+        square = Image.open(io.BytesIO(image)).crop((left, top, left + side, top + side))
+        return np.asarray(square.resize((size, size), Image.Resampling.BILINEAR))[:, :: -1 if flipped else 1]
+
+    return torch.tensor(
+        np.array([[crop(i, *box) for i, box in zip(images, view, strict=True)] for view in boxes])
+    )

@@ -24,7 +24,7 @@ class MethodSettings(Section):
 
 class ModelSettings(Section):
     name: str | None = None
-    """A timm model. Derived: ResNet-50 on a GPU, ResNet-18 on a CPU."""
+    """A timm model. Derived: ResNet-50 on a GPU, ResNet-18 on a CPU, DINOv2 ViT-S for an audit."""
     pretrained: bool = True
     """Start from the model's published weights."""
     weights: str | None = None
@@ -66,7 +66,7 @@ class NoiseSettings(Section):
     rate: Share = 0.0
     """The share of labels to change."""
     held_out_classes: Count | None = None
-    """How many of the last classes to hold out; their images get random labels. Null: a fifth if `open-set`."""
+    """The last classes are held out, and their images get random labels. Null: a fifth if `open-set`."""
     pairs: dict[str, str] | None = None
     """For `asymmetric`: the class that each class is mistaken for. Null: the next class."""
 
@@ -133,6 +133,8 @@ class Recipe(Section):
 
     method: str = "auto"
     """The training method (`--method`)."""
+    audit_only: bool = False
+    """Train nothing, and judge the labels from frozen features (`winnow audit`)."""
     out: str | None = None
     """The run folder (`--out`)."""
     seed: Annotated[int, Field(ge=0)] = 0

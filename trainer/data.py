@@ -61,6 +61,14 @@ def require_data(settings: DataSettings) -> None:
         )
 
 
+def check_damage(damaged: int, samples: int, settings: DataSettings) -> None:
+    if damaged > max(1, settings.max_damaged_share * samples):
+        raise WinnowError(
+            f"{damaged} images are damaged, more than data.max_damaged_share allows. "
+            "Restore the shards named above, then run the same command again."
+        )
+
+
 def load_data(recipe: Recipe, run: RunFolder) -> RunData:
     dataset = _open_or_pack(recipe.data, run)
     splits = {split: dataset.samples(split) for split in SPLITS}

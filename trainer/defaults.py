@@ -13,6 +13,7 @@ from trainer.config import Recipe
 from trainer.ranks import Ranks
 from trainer.recipe_files import flatten
 
+_AUDIT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 _REFERENCE_BATCH = 64
 _STEPS_AN_EPOCH = 40  # fewer would leave a small set too few updates
 
@@ -28,14 +29,16 @@ def derive_settings(recipe: Recipe, train: Samples, ranks: Ranks) -> dict[str, A
         return value
 
     pretrained = recipe.model.pretrained or recipe.model.weights is not None
-    name = choose("model.name", "resnet50.tv_in1k" if ranks.on_gpu else "resnet18.tv_in1k")
+    to_train = "resnet50.tv_in1k" if ranks.on_gpu else "resnet18.tv_in1k"
+    name = choose("model.name", _AUDIT_BACKBONE if recipe.audit_only else to_train)
     with torch.device("meta"):
         model: Any = timm.create_model(name)
-    choose("data.image_size", _image_size(train, model, ranks))
+    choose("data.image_size", _image_size(train, model, ranks, smallest=112 if recipe.audit_only else 64))
     choose("model.frozen_stages", 0)
 
     epochs = choose("epochs", _epochs(len(train)) * (1 if pretrained else 4))
-    choose("warmup_epochs", min(epochs - 1, max(1, epochs // 5)))
+    probed = recipe.method == "auto" and pretrained  # the probe takes the place of warm-up
+    choose("warmup_epochs", 0 if probed else min(epochs - 1, max(1, epochs // 5)))
     largest = (256 if ranks.on_gpu else 64) * ranks.world_size
     batch_size = choose(
         "batch_size", int(np.clip(2 ** (len(train) // _STEPS_AN_EPOCH).bit_length() // 2, 16, largest))
@@ -47,7 +50,9 @@ def derive_settings(recipe: Recipe, train: Samples, ranks: Ranks) -> dict[str, A
     else:
         choose("optimizer.lr", (2e-5 if pretrained else 5e-4) * math.sqrt(batch_size / _REFERENCE_BATCH))
     # Each class's weights learn from its share of a batch. With few classes, a fast head only jitters.
-    choose("optimizer.head_lr_factor", float(np.clip((train.label.max() + 1) / 8, 1, 10)) if pretrained else 1.0)
+    choose(
+        "optimizer.head_lr_factor", float(np.clip((train.label.max() + 1) / 8, 1, 10)) if pretrained else 1.0
+    )
     return derived
 
 
@@ -55,11 +60,9 @@ def _epochs(samples: int) -> int:
     return 12 if samples < 200_000 else 8
 
 
-def _image_size(train: Samples, model: Any, ranks: Ranks) -> int:
+def _image_size(train: Samples, model: Any, ranks: Ranks, smallest: int) -> int:
     """Pretrained filters need small images enlarged, but more than twice only costs time."""
     short_side = float(np.median(np.minimum(train.width, train.height)))
-    wanted = np.clip(
-        2 * short_side if short_side < 112 else min(short_side, 224), 64, 224 if ranks.on_gpu else 128
-    )
+    wanted = np.clip(2 * short_side, smallest, 224 if ranks.on_gpu else 128)
     stride = getattr(getattr(model, "patch_embed", None), "patch_size", (32,))[0]
-    return int(wanted // stride * stride)
+    return round(wanted / stride) * stride

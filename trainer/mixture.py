@@ -10,6 +10,7 @@ _BINS = 512
 _ITERATIONS = 60
 _MAX_LOSS = 30.0
 _VARIANCE_FLOOR = 5e-4  # of the squared range
+_SMALLEST_CLEAN_SHARE = 0.01
 _CLASS_QUANTILE = 0.1
 
 
@@ -26,14 +27,16 @@ class Gaussians(NamedTuple):
 
     def clean_probability(self, losses: Tensor) -> Tensor:
         # Far out, the wider Gaussian wins on both sides. A smaller loss must never look worse.
-        inside = self.log_densities(losses.clamp(self.means[0], self.means[1]))
-        beyond = self.log_densities(losses.clamp(min=self.means[0]))
+        losses = losses.clamp(max=_MAX_LOSS).clamp(min=self.means[0])
+        inside, beyond = self.log_densities(losses.clamp(max=self.means[1])), self.log_densities(losses)
         return torch.minimum(inside[:, 0] - inside[:, 1], beyond[:, 0] - beyond[:, 1]).sigmoid()
 
-    def is_split(self) -> Tensor:
+    def is_split(self, class_count: int) -> Tensor:
         """Whether these are two groups, not one skewed group, and the model disbelieves the second."""
         separation = (self.means[1] - self.means[0]) / self.variances.mean().sqrt()
-        return (separation > 2) & (self.means[1] > math.log(2))
+        worse_than_guessing = self.means[1] > math.log(class_count)
+        is_apart = separation > torch.where(worse_than_guessing, 1.5, 2.0)
+        return is_apart & (self.means[1] > math.log(2)) & (self.weights[0] > _SMALLEST_CLEAN_SHARE)
 
 
 def fit_gaussians(losses: Tensor) -> Gaussians:
@@ -63,7 +66,7 @@ def reliability(losses: Tensor, labels: Tensor, class_count: int) -> Tensor:
     """The chance that each label is right. A label with no finite loss is trusted."""
     losses = losses - _class_handicaps(losses, labels, class_count)[labels]
     fit = fit_gaussians(losses)
-    doubted = losses.isfinite() & fit.is_split() & (losses > math.log(2))
+    doubted = losses.isfinite() & fit.is_split(class_count) & (losses > math.log(2))
     return torch.where(doubted, fit.clean_probability(losses), 1.0)
 
 

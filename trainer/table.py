@@ -16,7 +16,9 @@ class Scores(nn.Module):
     observations: Tensor  # how many opinions `evidence` averages
     loss: Tensor  # of the given label, when the sample was last seen
     predicted: Tensor
+    no_class: Tensor  # the log-odds of belonging to no class, if a probe has said; else zero
     columns: Tensor  # whatever the method records
+    probed_noise_rate: Tensor  # in settled scores only; zero if no probe has run
 
     def __init__(self, samples: int, class_count: int, columns: int) -> None:
         super().__init__()
@@ -24,6 +26,7 @@ class Scores(nn.Module):
         self.register_buffer("observations", torch.zeros(samples + 1, dtype=torch.float16))
         self.register_buffer("loss", torch.zeros(samples + 1))
         self.register_buffer("predicted", torch.zeros(samples + 1, dtype=self.evidence.classes.dtype))
+        self.register_buffer("no_class", torch.zeros(samples + 1, dtype=torch.float16))
         self.register_buffer("columns", torch.zeros(samples + 1, columns, dtype=torch.float16))
 
 
@@ -36,6 +39,7 @@ class SampleTable(nn.Module):
         self.column_names = tuple(columns)
         self.register_buffer("labels", labels.int(), persistent=False)
         self.settled = Scores(len(labels), class_count, len(columns))
+        self.settled.register_buffer("probed_noise_rate", torch.zeros(()))
         self.news = Scores(len(labels), class_count, len(columns))  # this rank's, this epoch; else zero
 
     def __len__(self) -> int:
@@ -71,19 +75,33 @@ class SampleTable(nn.Module):
         """The mixture's chance that each label is right, from the latest losses."""
         return reliability(self.loss, self.labels.long(), self.class_count)
 
+    def noise_rate(self) -> Tensor:
+        """The share of wrong labels. Each estimate can miss some, so this is the highest."""
+        averaged = reliability(self.mean_loss, self.labels.long(), self.class_count)
+        by_mixture = 1 - torch.minimum(self.reliability().mean(), averaged.mean())
+        return torch.maximum(by_mixture, self.settled.probed_noise_rate)
+
     def record(
-        self, rows: Tensor, mask: Tensor, logits: Tensor, columns: Tensor | None = None, weight: float = 1.0
+        self,
+        rows: Tensor,
+        mask: Tensor,
+        logits: Tensor,
+        columns: Tensor | None = None,
+        weight: float = 1.0,
+        no_class: Tensor | None = None,
     ) -> None:
         """Note the logits of an unmixed weak view, as `weight` opinions."""
         labels = self.labels[rows].long()
         log_probabilities = logits.log_softmax(dim=1).clamp(min=-50)
         observations = self.settled.observations[rows].float() + weight
         evidence = self.evidence(rows).lerp(log_probabilities, weight / observations[:, None])
+        no_class = self.settled.no_class[rows] if no_class is None else no_class.half()
         rows = torch.where(mask & logits.isfinite().all(dim=1), rows, len(self))
         self.news.evidence.write_logarithms(rows, labels, evidence)
         self.news.observations[rows] = observations.half()
         self.news.loss[rows] = -log_probabilities.gather(1, labels[:, None])[:, 0]
         self.news.predicted[rows] = logits.argmax(dim=1).to(self.news.predicted.dtype)
+        self.news.no_class[rows] = no_class
         if columns is not None:
             self.news.columns[rows] = columns.half()
 
@@ -99,10 +117,15 @@ class SampleTable(nn.Module):
     def settle(self, ranks: Ranks) -> None:
         news = self.joined_news(ranks)
         fresh = news["observations"] > 0
-        for name, settled in self.settled.state_dict().items():
-            torch.where(fresh.view(-1, *[1] * (settled.dim() - 1)), news[name], settled, out=settled)
+        for name, new in news.items():
+            settled = self.settled.get_buffer(name)
+            torch.where(fresh.view(-1, *[1] * (new.dim() - 1)), new, settled, out=settled)
         self.forget_scores()
         self.news.columns.zero_()
+
+    def clear(self) -> None:
+        for tensor in (*self.settled.buffers(), *self.news.buffers()):
+            tensor.zero_()
 
     def forget_scores(self) -> None:
         """Drop this epoch's news, except the method's columns."""

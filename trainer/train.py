@@ -1,4 +1,4 @@
-"""`winnow train`."""
+"""`winnow train` and `winnow audit`."""
 
 import logging
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from typing import Any
 
 from data_pipelines.storage import Location
 from trainer.audit.findings import Findings, sample_features
+from trainer.audit.frozen import audit_frozen
 from trainer.job import Job, run_job
 from trainer.loop import Trainer
 from trainer.methods import build_method
@@ -26,7 +27,19 @@ def train(
     settings: Mapping[str, Any] | None = None,
 ) -> Summary | None:
     """Train, or resume, and audit the labels. Under a launcher, only rank 0 gets the summary."""
-    return run_job(load_recipe(config, named_settings(settings, data, out, labels, method)), _train)
+    recipe = load_recipe(config, named_settings(settings, data, out, labels, method))
+    return run_job(recipe, audit_frozen if recipe.audit_only else _train)
+
+
+def audit(
+    data: Location,
+    out: Location,
+    *,
+    labels: Location | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Summary | None:
+    """Audit the labels with a frozen backbone, and train nothing."""
+    return train(data, out, labels=labels, settings={**(settings or {}), "audit_only": True})
 
 
 def _train(job: Job) -> Findings:
@@ -34,7 +47,8 @@ def _train(job: Job) -> Findings:
     recipe, ranks, passes = setup.recipe, setup.ranks, setup.passes
     if ranks.is_leader:
         log.info(
-            "Training %s with %s on %s images of %d classes: %d epochs, batch %d, %d px, %d x %s, %s, %s decoder.",
+            "Training %s with %s on %s images of %d classes: "
+            "%d epochs, batch %d, %d px, %d x %s, %s, %s decoder.",
             *(recipe.model.name, recipe.method, f"{len(setup.table):,}", setup.class_count),
             *(recipe.epochs, recipe.batch_size, recipe.data.image_size, ranks.world_size, ranks.device.type),
             *("bf16" if passes.bf16 else "fp32", passes.loader.decoder.name),

@@ -52,7 +52,7 @@ def write_findings(findings: Findings, run: RunFolder, data: RunData) -> None:
     from trainer.audit.report import write_report  # slow to import, and only the leader needs it
 
     table, train = findings.table, data.train
-    verdicts = judge(table)
+    verdicts = judge(table, held_out=findings.method == "audit")
     classes = pa.array(data.classes)
     losses = table.mean_loss
     columns = {

@@ -1,5 +1,19 @@
-"""Placeholder."""
+"""List the wrong labels without training, from one pass of a frozen backbone.
+
+example:
+  winnow audit --data photos/ --out audit/
+"""
+
+import argparse
+
+from trainer.cli.settings import add_run_arguments
 
 
-def add_arguments(parser): ...
-def run(arguments): ...
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from trainer.train import audit
+
+    audit(arguments.data, arguments.out, labels=arguments.labels, settings=dict(arguments.settings))

@@ -1,11 +1,13 @@
 """SNSCL: stochastic noise-tolerated supervised contrastive learning, added to any base method."""
 
 import copy
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from data_pipelines.augment import STRONG_DRAWS, strong_augment
+from trainer.config import MethodSettings
 from trainer.methods.base import Batch, Draws, Extension, Method, Output, follow
 from trainer.methods.snscl.correction import Correction, MixtureCorrection
 from trainer.methods.snscl.loss import contrastive_loss
@@ -15,7 +17,7 @@ from trainer.methods.snscl.stochastic import Embedder
 
 
 class SNSCL(Extension):
-    settings = SNSCLSettings
+    settings: ClassVar[type[MethodSettings]] = SNSCLSettings
     contrasting: Tensor
 
     def __init__(self, base: Method, correction: Correction | None = None) -> None:

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+# DALI exists only for Linux. Elsewhere, torchvision decodes.
+EXTRAS := dev,onnx,cloud$(if $(filter Linux,$(shell uname -s)),$(shell echo ,dali-cuda13))
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: setup demo test test-install test-gpu lint docs
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python -m trainer.demo
+
+test: $(READY)
+	$(BIN)/pytest -m 'not install'
+
+# Builds the wheel and installs it in fresh environments, which takes minutes.
+test-install: $(READY)
+	$(BIN)/pytest -m install
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.training --model resnet50 --compile default
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(READY)
+	$(BIN)/python -m trainer.settings_reference > docs/settings.md

@@ -1,0 +1,125 @@
+"""Real images with known wrong labels, and resumable training runs on them."""
+
+import argparse
+import csv
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from data_pipelines.pack import pack
+from trainer.run_folder import EpochMetrics, RunFolder, Summary
+
+CIFAR_IMAGES = 10_000
+Settings = Mapping[str, Any]
+
+
+class Case(NamedTuple):
+    data: str  # grocery81, or the label column of CIFAR-10N
+    noise: Settings = {}
+
+
+def _noise(kind: str, rate: float) -> Settings:
+    return {"noise.kind": kind, "noise.rate": rate}
+
+
+CASES = {
+    "grocery-clean": Case("grocery81", _noise("symmetric", 0)),  # injecting nothing records the truth
+    "grocery-sym40": Case("grocery81", _noise("symmetric", 0.4)),
+    "grocery-sym70": Case("grocery81", _noise("symmetric", 0.7)),
+    "grocery-asym30": Case("grocery81", _noise("asymmetric", 0.3)),
+    "grocery-open": Case("grocery81", {**_noise("open-set", 0), "noise.held_out_classes": 16}),
+    "grocery-open-sym20": Case("grocery81", {**_noise("open-set", 0.2), "noise.held_out_classes": 16}),
+    "cifar-aggre": Case("aggre"),
+    "cifar-worst": Case("worst"),
+}
+
+
+class Run(NamedTuple):
+    case: str
+    name: str
+    settings: Settings
+
+
+class Result(NamedTuple):
+    summary: Summary
+    epochs: list[EpochMetrics]
+    folder: RunFolder
+
+    @property
+    def last(self) -> float:
+        return 100 * (self.summary.test_accuracy or 0)
+
+    @property
+    def best(self) -> float:
+        return 100 * max(epoch.test_accuracy or 0 for epoch in self.epochs)
+
+    @property
+    def f1(self) -> float:
+        assert self.summary.detection
+        return self.summary.detection.f1
+
+
+def case_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", type=Path, help="a folder with grocery81/ and cifar10n/")
+    parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="kept, so that it resumes")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once, sharing the cores; spoils timings")
+    parser.add_argument("--set", dest="settings", action="append", default=[], metavar="KEY=VALUE")
+    return parser
+
+
+def packed(data: str, arguments: argparse.Namespace) -> Path:
+    out = arguments.work / "data" / data
+    if data == "grocery81":
+        pack(arguments.data / data, out)
+        return out
+    cifar, table = arguments.data.resolve() / "cifar10n", arguments.work / "cifar10n.csv"
+    if not table.exists():
+        header, *rows = csv.reader((cifar / "train.csv").read_text().splitlines())
+        table.parent.mkdir(parents=True, exist_ok=True)
+        with table.open("w") as file:
+            csv.writer(file).writerows(
+                [header, *([cifar / path, *labels] for path, *labels in rows[:CIFAR_IMAGES])]
+            )
+    pack(table, out, test=cifar / "test.csv", label_column=data, truth_column="clean")
+    return out
+
+
+def run_all(runs: Sequence[Run], arguments: argparse.Namespace) -> dict[tuple[str, str], Result]:
+    """Each run through the command line, by (case, name). Finished runs are only read."""
+    datasets = {name: packed(name, arguments) for name in {CASES[run.case].data for run in runs}}
+    threads = max(1, len(os.sched_getaffinity(0)) // arguments.jobs)
+    environment = {"OMP_NUM_THREADS": str(threads)} | dict(os.environ)
+
+    def finish(run: Run) -> Result:
+        folder = RunFolder(
+            arguments.work / "-".join([run.case, run.name, str(arguments.seed), *arguments.settings])
+        )
+        if not folder.summary.exists():
+            case = CASES[run.case]
+            settings = {"seed": arguments.seed, "metrics.port": "null", "data.workers": threads}
+            pairs = [f"{key}={value}" for key, value in {**settings, **case.noise, **run.settings}.items()]
+            flags = [part for pair in (*pairs, *arguments.settings) for part in ("--set", pair)]
+            command = ["train", "--data", str(datasets[case.data]), "--out", str(folder.path), *flags]
+            subprocess.run(
+                [sys.executable, "-m", "trainer", *command], check=True, stdout=sys.stderr, env=environment
+            )
+        return Result(folder.read_summary(), folder.read_metrics(), folder)
+
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        return {
+            (run.case, run.name): result for run, result in zip(runs, pool.map(finish, runs), strict=True)
+        }
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print()

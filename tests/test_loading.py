@@ -1,0 +1,85 @@
+import io
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision.io import decode_image
+
+from data_pipelines.augment import STRONG_DRAWS, strong_augment
+from data_pipelines.decoders import make_decoder
+from data_pipelines.decoders import torchvision as torchvision_decoder
+from data_pipelines.errors import WinnowError
+from data_pipelines.index import Dataset
+from data_pipelines.loader import Loader
+from data_pipelines.order import shuffled_plan
+from data_pipelines.randomness import keyed_rng
+from data_pipelines.reader import ShardReader
+from data_pipelines.views import CENTRAL, Framing
+from tests.tiny import CPU, crops_by_pillow, smooth_photographs
+
+
+@pytest.mark.parametrize("name", ["dali", "torchvision"])
+@pytest.mark.parametrize("size", [48, 160])
+def test_decoders_show_what_pillow_shows(name, size):
+    pytest.importorskip("nvidia.dali" if name == "dali" else "torchvision")
+    images, boxes = smooth_photographs()
+    decoded = make_decoder(name, CPU, 2)(images, boxes, size)
+    assert (decoded.float() - crops_by_pillow(images, boxes, size)).abs().mean(dim=(2, 3, 4)).max() < 1
+
+
+@pytest.mark.parametrize("canvas_pixels", [2**27, 1])
+def test_the_batched_crop_for_gpus_shows_what_pillow_shows(monkeypatch, canvas_pixels):
+    monkeypatch.setattr(torchvision_decoder, "_CANVAS_PIXELS", canvas_pixels)
+    images, boxes = smooth_photographs()
+    decoded = [decode_image(torch.frombuffer(image, dtype=torch.uint8)) for image in images]
+    cropped = torchvision_decoder.crop_together(decoded, torch.from_numpy(boxes), 48)
+    assert (cropped.float() - crops_by_pillow(images, boxes, 48)).abs().mean(dim=(2, 3, 4)).max() < 1
+
+
+def test_boxes_stay_inside_any_image_and_evaluation_takes_the_centre():
+    rng = np.random.default_rng(0)
+    width, height = rng.integers(1, 50, (2, 5000))
+    top, left, side, flipped = Framing(8, 0.9, 0.5, True).boxes(width, height, rng.random((1, 5000, 4)))[0].T
+    assert (side >= 1).all() and (top >= 0).all() and (left >= 0).all()
+    assert (top + side <= height).all() and (left + side <= width).all()
+    assert flipped.mean() == pytest.approx(0.5, abs=0.03)
+    assert Framing(8, 0.875).boxes(np.array([400]), np.array([256]), CENTRAL).tolist() == [[[16, 88, 224, 0]]]
+
+
+def test_strong_augmentation_follows_its_draws_alone():
+    images, draws = torch.randint(256, (4, 3, 16, 16), dtype=torch.uint8), torch.rand(4, STRONG_DRAWS)
+    augmented = strong_augment(images, draws)
+    assert torch.allclose(augmented[2:], strong_augment(images[2:], draws[2:]), atol=1e-2)
+    assert augmented.min() >= 0 and augmented.max() <= 255
+    assert (augmented - images).abs().mean() > 10
+
+
+def test_the_reader_gives_each_samples_own_bytes_in_any_order(shapes, shapes_folder):
+    dataset = Dataset(shapes)
+    samples = dataset.samples()[np.random.default_rng(0).integers(122, size=200)]
+    for key, image in zip(
+        dataset.keys.take(samples.id).to_pylist(), ShardReader(dataset).read(samples), strict=True
+    ):
+        assert np.array_equal(Image.open(io.BytesIO(image)), Image.open(shapes_folder / key))
+
+
+def test_a_loader_started_late_gives_the_same_batches(shapes):
+    dataset = Dataset(shapes)
+    loader = Loader(dataset, make_decoder(None, CPU, 1), CPU)
+    plan = shuffled_plan(100, 2, 1, keyed_rng(0))
+    whole, late = (
+        list(loader.batches(dataset.samples("train"), plan, Framing(16, 1), start=s)) for s in (0, 30)
+    )
+    assert (len(whole), len(late)) == (50, 20)
+    assert all(torch.equal(a.views, b.views) for a, b in zip(whole[30:], late, strict=True))
+
+
+@pytest.mark.parametrize("change", [lambda content: content[:-512], lambda content: content[::-1], None])
+def test_a_shard_that_no_longer_matches_is_refused_by_name(shapes, tmp_path, change):
+    dataset = Dataset(shutil.copytree(str(shapes), tmp_path / "copy"))
+    shard = dataset.shard_path(0)
+    shard.write_bytes(change(shard.read_bytes())) if change else shard.unlink()
+    with pytest.raises(WinnowError, match=shard.name):
+        ShardReader(dataset).check_shards(dataset.samples())

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.mixture import GaussianMixture
+
+from trainer.mixture import fit_gaussians, reliability
+
+CLASSES = 20
+
+
+def losses_with_noise(count=5000, rate=0.3):
+    rng = np.random.default_rng(0)
+    wrong = rng.random(count) < rate
+    losses = np.where(wrong, rng.normal(5, 0.9, count), rng.normal(1, 0.35, count)).clip(0)
+    return torch.tensor(losses).float(), torch.arange(count) % CLASSES, torch.tensor(wrong)
+
+
+def flagged(losses, labels, classes=CLASSES):
+    probabilities = reliability(losses, labels, classes)
+    assert ((probabilities >= 0) & (probabilities <= 1)).all()
+    return probabilities < 0.5
+
+
+def test_the_fit_agrees_with_scikit_learn():
+    losses, _, _ = losses_with_noise()
+    reference = GaussianMixture(2, means_init=[[1], [5]], tol=1e-6, random_state=0).fit(
+        losses[:, None].double()
+    )
+    fit = fit_gaussians(losses)
+    assert fit.weights.numpy() == pytest.approx(reference.weights_, abs=0.005)
+    assert fit.means.numpy() == pytest.approx(reference.means_[:, 0], abs=0.02)
+    assert fit.variances.numpy() == pytest.approx(
+        reference.covariances_[:, 0, 0], abs=0.08
+    )  # ours have a floor
+    agreement = (fit.clean_probability(losses) > 0.5).numpy() == (
+        reference.predict(losses[:, None].double()) == 0
+    )
+    assert agreement.mean() > 0.998
+
+
+@pytest.mark.parametrize("odd", [100.0, 1e30, torch.nan, torch.inf])
+def test_outliers_and_nan_do_not_hide_wrong_labels(odd):
+    losses, labels, wrong = losses_with_noise()
+    losses[:10] = odd
+    assert (flagged(losses, labels) == wrong)[10:].float().mean() > 0.99
+
+
+@pytest.mark.parametrize("value", [0.0, 0.7, 9.0, torch.nan])
+@pytest.mark.parametrize("count", [1, 2, 500])
+def test_constant_losses_flag_nothing(value, count):
+    assert not flagged(torch.full((count,), value), torch.arange(count) % CLASSES).any()
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng: rng.exponential(0.3, 5000),
+        lambda rng: rng.exponential(1.0, 5000),
+        lambda rng: rng.lognormal(-2, 1, 5000),
+        lambda rng: rng.normal(3, 0.5, 5000),
+        lambda rng: rng.gamma(2, 0.3, 5000),
+    ],
+)
+def test_losses_without_noise_flag_next_to_nothing(draw):
+    losses = torch.tensor(draw(np.random.default_rng(0))).float()
+    assert flagged(losses, torch.arange(5000) % CLASSES).float().mean() < 0.01
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.85])
+def test_a_nearly_empty_side_is_still_found(rate):
+    losses, labels, wrong = losses_with_noise(rate=rate)
+    found = flagged(losses, labels)
+    assert found[wrong].float().mean() > 0.9
+    assert found[~wrong].float().mean() < 0.01
+
+
+def test_hard_lone_and_absent_classes_are_not_flagged_whole():
+    losses, labels, wrong = losses_with_noise()
+    losses[labels == 3] += 4
+    labels[0], losses[0] = CLASSES, 8.0  # alone in its class; the class after it has no sample
+    found = flagged(losses, labels, CLASSES + 2)
+    assert not found[0]
+    assert (found == wrong)[labels == 3].float().mean() > 0.95
+
+
+def test_a_larger_loss_is_never_more_reliable():
+    fit = fit_gaussians(losses_with_noise()[0])
+    assert (fit.clean_probability(torch.linspace(0, 40, 500)).diff() <= 1e-6).all()

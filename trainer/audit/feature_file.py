@@ -1,0 +1,43 @@
+"""One rank's rows of features, in a temporary fp16 file that is read in chunks."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_CHUNK_ROWS = 4096
+
+
+class FeatureFile:
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.width = width
+        self.device = device
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `__exit__`)
+        self._rows: list[Tensor] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._file.close()
+
+    def append(self, rows: Tensor, features: Tensor) -> None:
+        self._rows.append(rows)
+        self._file.write(features.half().cpu().numpy().tobytes())
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """(rows of the table, their features)."""
+        self._file.seek(0)
+        for rows in torch.cat(self._rows).split(_CHUNK_ROWS) if self._rows else ():
+            chunk = np.empty((len(rows), self.width), dtype=np.float16)
+            self._file.readinto(chunk.data)  # type: ignore[attr-defined]
+            yield rows, torch.from_numpy(chunk).to(self.device).float()
+
+    def mapped(self, transform: Callable[[Tensor], Tensor], width: int) -> "FeatureFile":
+        result = FeatureFile(width, self.device)
+        for rows, features in self:
+            result.append(rows, transform(features))
+        return result

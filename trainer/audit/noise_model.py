@@ -1,0 +1,174 @@
+"""What each image really shows, given the model's evidence and the label it carries.
+
+A label is taken to be the true class passed through a noisy channel. EM fits that channel together with the
+sharpness of the evidence, so the same rule suits random, class-to-class and human noise, and clean data.
+It works on each sample's few candidates, never on samples x classes or classes x classes.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.audit.noise_channel import GIVEN, NAMED, NO_CLASS, REST, NoiseChannel, totals
+from trainer.table import SampleTable
+
+_ITERATIONS = 6
+_ANCHOR_SHARE = 0.25
+_GRID_SAMPLES = 8192
+_CLOSE_FIT = 2.0  # in log-likelihood
+_HARD_SPREAD, _EASY_SPREAD = 0.25, 0.55  # the lower quartile of the margins over the upper
+_FIRST_NO_CLASS_SHARE = 0.1
+
+
+class Posterior(NamedTuple):
+    classes: Tensor  # [samples, named]: the given label, then the candidates
+    probabilities: Tensor  # [samples, named + 2]: those classes, all the other classes, and no class
+    sharpness: float  # the factor that calibrates the evidence
+
+
+def infer_true_classes(table: SampleTable, held_out: bool) -> Posterior:
+    """`held_out` evidence never saw the labels that it judges. Evidence from training did, and leans to them."""
+    classes, scores = _candidates(table)
+    seen = table.seen
+    probabilities = torch.zeros_like(scores)
+    probabilities[:, GIVEN] = 1  # a label is trusted unless there is evidence against it
+    sharpness = 1.0
+    if _beats_chance(classes[seen], scores[seen], table.class_count):
+        known_rate = None if held_out else table.noise_rate()
+        probabilities[seen], sharpness = _fit(classes[seen], scores[seen], table.class_count, known_rate)
+    return Posterior(classes, probabilities, sharpness)
+
+
+def _candidates(table: SampleTable) -> tuple[Tensor, Tensor]:
+    evidence = table.settled.evidence
+    classes = torch.cat([table.labels[:, None].long(), evidence.classes[:-1].long()], dim=1)
+    parts = (
+        evidence.given[:, None],
+        evidence.scores,
+        evidence.rest[:, None],
+        table.settled.no_class[:, None],
+    )
+    scores = torch.cat([part[:-1].float() for part in parts], dim=1)
+    if table.class_count == classes.shape[1]:
+        scores[:, REST] = 0  # there is no other class; `_fit` gives this column no weight
+    return classes, scores
+
+
+def _beats_chance(classes: Tensor, scores: Tensor, class_count: int) -> bool:
+    """Evidence that knows nothing must not turn every label into a suspect."""
+    if len(classes) == 0:
+        return False
+    predicted = classes.gather(1, scores[:, NAMED].argmax(dim=1, keepdim=True))[:, 0]
+    labels = classes[:, GIVEN]
+    expected = (
+        labels.bincount(minlength=class_count) * predicted.bincount(minlength=class_count)
+    ).sum() / len(labels)
+    spread = (expected * (1 - expected / len(labels)) + 1).sqrt()
+    return bool((predicted == labels).sum() > expected + 3 * spread)
+
+
+def _fit(
+    classes: Tensor, scores: Tensor, class_count: int, known_rate: Tensor | None
+) -> tuple[Tensor, float]:
+    # The last two entries belong to REST, which counts once for each class in it, and to NO_CLASS.
+    bias = scores.new_zeros(class_count + 2)
+    bias[REST] = scores.new_tensor(class_count - classes.shape[1]).log()
+    owners = torch.cat(
+        [classes, classes.new_tensor([class_count, class_count + 1]).expand(len(classes), 2)], dim=1
+    )
+
+    best, position = scores[:, NAMED].topk(2, dim=1)
+    margins, predicted = best[:, 0] - best[:, 1], position[:, 0]
+    channel, face_value = NoiseChannel(classes, class_count), F.one_hot(predicted, scores.shape[1]).float()
+    if known_rate is None:
+        max_rate = _anchor_noise_rate(margins, predicted)
+        frequency = channel.frequency[classes[:, GIVEN]]
+        sharpness, rate = _first_guess(scores, bias[owners[0]], frequency, margins, max_rate)
+    else:
+        rate = max_rate = torch.minimum(known_rate, (predicted != GIVEN).float().mean()).clamp(min=1e-3)
+        sharpness = scores.new_ones(())
+    lean = scores.new_zeros(scores.shape[1])
+    likelihoods = channel.likelihoods(face_value, rate)
+    # "No class" starts among the unlikely classes. From higher up, it would soak up the model's own doubt.
+    gap = scores[:, NAMED].amin(dim=1) - scores[:, NO_CLASS]
+    bias[NO_CLASS] = sharpness * gap.mean() + math.log(_FIRST_NO_CLASS_SHARE * class_count)
+
+    def prior_and_posterior() -> tuple[Tensor, Tensor]:
+        prior = (sharpness * scores + bias[owners] - lean).softmax(dim=1)
+        return prior, F.normalize(prior * likelihoods, p=1, dim=1)
+
+    for _ in range(_ITERATIONS):
+        for _ in range(2):
+            prior, posterior = prior_and_posterior()
+            sharpness = _sharpen(sharpness, scores, prior, posterior)
+            if known_rate is not None:
+                lean[GIVEN] = _lean(lean[GIVEN], posterior[:, GIVEN], rate)
+            bias = _rebalance(bias, owners, prior, posterior)
+        likelihoods = channel.likelihoods(posterior, max_rate)
+    return prior_and_posterior()[1], float(sharpness)
+
+
+def _anchor_noise_rate(margins: Tensor, predicted: Tensor) -> Tensor:
+    """How often labels disagree where the model is surest. Elsewhere the model may be at fault."""
+    anchors = margins.topk(math.ceil(_ANCHOR_SHARE * len(margins))).indices
+    return (predicted[anchors] != GIVEN).float().mean().clamp(1e-3, 0.9)
+
+
+def _first_guess(
+    scores: Tensor, bias: Tensor, frequency: Tensor, margins: Tensor, max_rate: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A sharpness and a noise rate from a grid, because EM crawls where one can stand in for the other.
+
+    Unsure evidence with few wrong labels can fit as well as sure evidence with many. If close calls are common,
+    the images are hard, and the lowest rate that fits is taken. If they are rare, the labels are to blame.
+    """
+    some = slice(None, None, -(-len(scores) // _GRID_SAMPLES))
+    sharpnesses = torch.logspace(-3, 3, 19, base=2, device=scores.device)
+    rates = max_rate * torch.linspace(0.05, 1, 20, device=scores.device)
+    given = (sharpnesses[:, None, None] * scores[some, :NO_CLASS] + bias[:NO_CLASS]).softmax(dim=2)[
+        ..., GIVEN
+    ]
+    flipped = (1 - given) * frequency[some] / (1 - frequency[some])
+    fits, sharpest = given.lerp(flipped, rates[:, None, None]).log().sum(dim=2).max(dim=1)
+    lowest = (fits >= fits.max() - _CLOSE_FIT).int().argmax()
+    close, clear = margins[some].quantile(margins.new_tensor([0.25, 0.75]))
+    decisive = ((close / clear.clamp(min=1e-9) - _HARD_SPREAD) / (_EASY_SPREAD - _HARD_SPREAD)).clamp(0, 1)
+    chosen = (lowest + decisive * (len(rates) - 1 - lowest)).round().long()
+    return sharpnesses[sharpest[chosen]], rates[chosen]
+
+
+def _lean(lean: Tensor, clean: Tensor, rate: Tensor) -> Tensor:
+    """One Newton step towards the head start of given labels that would hide `rate` wrong ones."""
+    step = (clean.mean() - (1 - rate)) / (clean * (1 - clean)).mean().clamp(min=1e-6)
+    return (lean + step.clamp(-1, 1)).clamp(min=0)
+
+
+def _sharpen(sharpness: Tensor, scores: Tensor, prior: Tensor, posterior: Tensor) -> Tensor:
+    """One guarded Newton step on the likelihood of the given labels."""
+
+    def moments(weights: Tensor) -> tuple[Tensor, Tensor]:
+        weighted = weights * scores
+        means = weighted.sum(dim=1)
+        return means.sum(), (weighted * scores).sum() - (means**2).sum()
+
+    (prior_mean, prior_variance), (mean, variance) = moments(prior), moments(posterior)
+    curvature = torch.maximum(prior_variance - variance, 0.1 * prior_variance).clamp(min=1e-6)
+    return (sharpness + (mean - prior_mean) / curvature).clamp(sharpness / 2, sharpness * 2).clamp(1e-2, 1e2)
+
+
+def _rebalance(bias: Tensor, owners: Tensor, prior: Tensor, posterior: Tensor) -> Tensor:
+    """Shift each class's bias until the evidence expects as many of its images as the posterior finds."""
+
+    def log_counts(probabilities: Tensor) -> Tensor:
+        counts = totals(owners, probabilities, len(bias))
+        counts[:REST] += counts[REST] / (len(bias) - 2)
+        return counts.log1p()
+
+    shifted = bias + log_counts(posterior) - log_counts(prior)
+    # The classes in REST must stay level with the named ones, or being named would itself be evidence.
+    shifted -= shifted[:REST].exp().mean().log()
+    shifted[REST] = bias[REST]
+    return shifted

@@ -1,0 +1,92 @@
+"""Evidence on every label from frozen features alone, each sample judged by a model that never saw its label."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data_pipelines.index import Samples
+from data_pipelines.randomness import keyed_rng
+from trainer.audit.feature_file import FeatureFile
+from trainer.audit.noise_channel import GIVEN, NAMED, NO_CLASS
+from trainer.audit.noise_model import Posterior, infer_true_classes
+from trainer.audit.ridge import Ridge, SoftLabels, feature_mean
+from trainer.models import Network
+from trainer.passes import Passes
+from trainer.ranks import Ranks
+from trainer.table import SampleTable
+
+_ROUNDS = 4
+_LANDMARKS = (1024, 4096)  # the fewest and the most; between them, four a class
+_KERNEL_SHARPNESS = 2.0
+_KERNEL_PENALTY = 2.0
+_BALANCE = 0.75  # how far a small class's scores are scaled up to match a large one's
+
+
+def extract_features(passes: Passes, network: Network, samples: Samples) -> FeatureFile:
+    features = FeatureFile(network.feature_size, passes.ranks.device)
+    for images, batch, _ in passes.outputs(network, samples, "reading features"):
+        usable = images.mask & batch.half().isfinite().all(dim=1)
+        features.append(images.rows[usable], batch[usable])
+    return features
+
+
+def probe(features: FeatureFile, table: SampleTable, ranks: Ranks, weight: float = 1.0) -> Posterior:
+    """Fill the table with held-out evidence, worth `weight` epochs. Each round learns the last one's corrections."""
+    classes = table.class_count
+    labels = SoftLabels(table.labels[:, None].long(), torch.ones(len(table), 1, device=ranks.device))
+    sharpness = 4 * math.log(classes + 1)
+    with _kernel_features(features, table, ranks) as lifted:
+        ridge = Ridge(lifted, ranks, _KERNEL_PENALTY)
+        for _ in range(_ROUNDS):
+            # One more class stands for images of no class. It starts empty, and gathers labels that nothing explains.
+            fit = ridge.fit(labels, classes + 1)
+            sizes = (fit.shares * classes).clamp(min=1e-3)
+            sizes[-1].clamp_(min=1)
+            table.clear()
+            for rows, scores in ridge.held_out_scores(fit, labels):
+                logits = scores * (sharpness / sizes**_BALANCE)
+                no_class = logits[:, -1] - logits[:, :-1].logsumexp(dim=1)
+                table.record(
+                    rows, torch.ones_like(rows, dtype=torch.bool), logits[:, :-1], None, weight, no_class
+                )
+            table.settle(ranks)
+            posterior = infer_true_classes(table, held_out=True)
+            ranks.broadcast(posterior.probabilities)  # a GPU's sums differ in their last bits
+            sharpness *= posterior.sharpness
+            labels = soft_labels(posterior, classes)
+    table.settled.probed_noise_rate.copy_(1 - posterior.probabilities[:, GIVEN].mean())
+    return posterior
+
+
+def soft_labels(posterior: Posterior, class_count: int) -> SoftLabels:
+    return SoftLabels(
+        F.pad(posterior.classes, (0, 1), value=class_count),
+        torch.cat([posterior.probabilities[:, NAMED], posterior.probabilities[:, NO_CLASS, None]], dim=1),
+    )
+
+
+def _kernel_features(features: FeatureFile, table: SampleTable, ranks: Ranks) -> FeatureFile:
+    """Nystrom features of a Gaussian kernel on directions: a linear model on them also heeds near neighbours."""
+    mean, _ = feature_mean(features, ranks)
+    count = min(len(table), max(_LANDMARKS[0], min(4 * table.class_count, _LANDMARKS[1])))
+    slot_of = torch.from_numpy(keyed_rng("landmarks").permutation(len(table))).to(ranks.device)
+    landmarks = mean.new_zeros(count, features.width)
+    for rows, chunk in features:
+        chosen = slot_of[rows] < count
+        landmarks[slot_of[rows][chosen]] = F.normalize(chunk[chosen] - mean, dim=1)
+    ranks.merge(landmarks)
+
+    def kernel(directions: Tensor) -> Tensor:
+        return (_KERNEL_SHARPNESS * (directions @ landmarks.T - 1)).exp()
+
+    # Each landmark's likeness to itself is set outright: a damaged image leaves a landmark of zeros.
+    factor = torch.linalg.cholesky(kernel(landmarks).double().fill_diagonal_(1.01), upper=True).float()
+
+    def lift(chunk: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(
+            factor, kernel(F.normalize(chunk - mean, dim=1)), upper=True, left=False
+        )
+
+    return features.mapped(lift, count)
