@@ -157,7 +157,7 @@ class Engine:
                 parameter.grad = torch.zeros_like(parameter)
         self.method.before_update()
         # Gradients are the same on every rank by now, so all skip a non-finite step together.
-        skipped = ~nn.utils.get_total_norm([parameter.grad for parameter in self._trained]).isfinite()  # type: ignore[misc]
+        skipped = ~nn.utils.get_total_norm([parameter.grad for parameter in self._trained]).isfinite()
         self.optimizer.found_inf = skipped.float()  # type: ignore[attr-defined]
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_factor"]

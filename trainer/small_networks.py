@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from timm.layers import BatchNormAct2d, create_conv2d
+from timm.layers import BatchNormAct2d, ClassifierHead, create_conv2d
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
 from timm.models.resnetv2 import ResNetV2
 from torch import Tensor, nn
@@ -60,6 +60,7 @@ class PreActResNet18(ResNetV2):
             norm_layer=BatchNormAct2d,
         )
         self.stem = nn.Sequential(nn.Conv2d(in_chans, 64, 3, padding=1, bias=False))
+        self.head = ClassifierHead(self.num_features, num_classes)  # linear, where timm's is a convolution
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Module:

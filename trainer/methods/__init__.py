@@ -81,5 +81,5 @@ def build_method(setup: Setup) -> Method:
 
 
 def method_sections() -> dict[str, type[MethodSettings]]:
-    methods = (SNSCL, Mixup, WeightAverage, *METHODS.values())
+    methods: list[type[Method]] = [SNSCL, Mixup, WeightAverage, *METHODS.values()]
     return {method.settings.key: method.settings for method in methods if method.settings}

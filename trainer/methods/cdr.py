@@ -17,7 +17,7 @@ class CDRSettings(KeepRateSettings):
 
 @torch.no_grad()
 def keep_critical_gradients(weights: list[Tensor], gradients: list[Tensor], rate: float) -> None:
-    """Scale by `rate` the gradients of the `rate` of weights with the largest |gradient x weight|; zero the rest."""
+    """Keep the `rate` of gradients with the largest |gradient x weight|, and scale them by `rate`."""
     scores = torch._foreach_mul(gradients, weights)
     torch._foreach_abs_(scores)
     # Sorting every weight would cost more than the step. The stride shares no factor with a 3 x 3 kernel.

@@ -49,7 +49,7 @@ def squared_error(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def prior_penalty(probabilities: Tensor, mask: Tensor, ranks: Ranks) -> Tensor:
-    """KL from equal classes to the mean prediction of all ranks, with each image's own part of the gradient."""
+    """KL from equal classes to the mean prediction of all ranks. Each image carries its own gradient."""
     totals = ranks.sum((probabilities.detach() * mask[:, None]).sum(dim=0)) + 1e-8
     ratios = totals.mean() / totals
     tangent = -(probabilities * ratios).sum(dim=1)

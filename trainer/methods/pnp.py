@@ -4,7 +4,6 @@ import math
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data_pipelines.augment import STRONG_DRAWS, strong_augment
@@ -22,8 +21,8 @@ class PNPSettings(MethodSettings):
     """Tau: sharpens the target of Equation 6, and flattens that of Equation 8."""
     clean_weight: Weight = 1.0
     """The weight of Equation 5, the loss for clean images."""
-    entropy_weight: Weight = 0.0
-    """The weight of the entropy inside Equation 5. After a short warm-up, 1 collapses the classifier."""
+    entropy_weight: Weight = 0.25
+    """The weight of the entropy inside Equation 5. After a short warm-up, 1 can collapse the classifier."""
     in_distribution_weight: Weight = 1.0
     """The weight of Equation 6, the loss for mislabelled images."""
     out_of_distribution_weight: Weight = 1.0
@@ -34,7 +33,7 @@ class PNPSettings(MethodSettings):
     """Omega: the weight of Equation 12, between the two weak views."""
     label_in_targets: bool = True
     """Build the targets of Equations 6 and 8 from both weak predictions and the smoothed label."""
-    entropy_share: Share = 0.25
+    entropy_share: Share = 0.35
     """The share of Equation 10 that is the prediction's normalised entropy."""
     detach_weights: bool = True
     """Keep Equation 15 from training the noise head, which would learn to pick the cheapest loss."""

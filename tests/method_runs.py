@@ -1,0 +1,104 @@
+"""Runs of the real loop on a one-layer network, without the audit and the report.
+
+As a script under torchrun, it trains every case on all ranks: method_runs.py DATA FOLDER
+"""
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import safetensors.torch
+import torch
+from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
+from torch import nn
+
+from tests.tiny import SPLIT_INVARIANT, TINY
+from trainer.job import run_job
+from trainer.loop import Trainer
+from trainer.methods import METHODS, build_method
+from trainer.models import portable
+from trainer.ranks import Ranks
+from trainer.recipe_files import load_recipe
+from trainer.small_networks import SevenLayerCNN
+
+NAMES = [name for name in METHODS if name != "auto"]
+EXTRAS = {"mixup.alpha": 1.0, "weight_average.momentum": 0.9}
+CASES = {name + suffix: (name + suffix, {}) for name in NAMES for suffix in ("", "+snscl")} | {
+    "ce with extras": ("ce", EXTRAS),
+    "co-teaching+snscl with extras": ("co-teaching+snscl", EXTRAS),
+    "mlc+snscl with extras": ("mlc+snscl", EXTRAS),
+}
+PLAIN_CASES = [case for case in CASES if not case.endswith("+snscl")]
+FULL_CASES = [case for case in CASES if case not in NAMES]  # SNSCL runs all of its base method too
+
+SETTINGS = TINY | {
+    "model.name": "one_layer_cnn",
+    "data.image_size": 16,
+    "data.decoder": "torchvision",
+    "runtime.precision": "fp32",
+    "optimizer.lr": 0.05,
+    "test_every": 99,
+    "snscl.projection_size": 8,
+    "snscl.queue_size": 4,
+    # Given, so that selection is at work whatever the mixture finds.
+    "co_teaching.keep_rate": 0.7,
+    "jocor.keep_rate": 0.7,
+    "cdr.keep_rate": 0.7,
+}
+ANY_SPLIT = SPLIT_INVARIANT | {"model.name": "one_layer_cnn.plain", "epochs": 2}
+
+default_cfgs = generate_default_cfgs({"one_layer_cnn.normalised": {}, "one_layer_cnn.plain": {}})
+
+
+class OneLayerCNN(SevenLayerCNN):
+    def __init__(self, normalised, num_classes=4, in_chans=3):
+        nn.Module.__init__(self)
+        norm = nn.BatchNorm2d(16) if normalised else nn.Identity()
+        self.stages = nn.Sequential(nn.Sequential(nn.Conv2d(in_chans, 16, 4, 4), norm, nn.ReLU()))
+        self.hidden = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        self.fc = nn.Linear(16, num_classes)
+
+
+@register_model
+def one_layer_cnn(pretrained=False, **options):
+    normalised = options["pretrained_cfg"] != "plain"
+    return build_model_with_cfg(OneLayerCNN, "one_layer_cnn", pretrained, normalised=normalised, **options)
+
+
+class Done(Exception):
+    pass
+
+
+def train_case(data, out, case, settings=None, before=None):
+    """The trainer, once it has trained. `before` is given it first."""
+    method, own = CASES.get(case, (case, {}))
+    places = {"data.path": str(data), "out": str(out), "method": method}
+
+    def work(job):
+        trainer = Trainer(build_method(job.setup), job.run, job.started)
+        if before:
+            before(trainer)
+        trainer.train()
+        raise Done(trainer)
+
+    with pytest.raises(Done) as done:
+        run_job(load_recipe(None, SETTINGS | own | places | (settings or {})), work)
+    return done.value.args[0]
+
+
+def train_on_every_rank(data, folder):
+    ranks = Ranks.from_environment()
+    # One process group for all the runs.
+    with ranks.joined(240), patch.object(Ranks, "joined", lambda *_: nullcontext()):
+        for case in FULL_CASES:
+            state = train_case(data, folder / case, case, ANY_SPLIT).engine.state()
+            safetensors.torch.save_file(portable(state), folder / f"{case}.{ranks.rank}")
+        state = train_case(data, folder / "normalised", "ce with extras").engine.state()
+        safetensors.torch.save_file(portable(state), folder / f"normalised.{ranks.rank}")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    train_on_every_rank(sys.argv[1], Path(sys.argv[2]))
