@@ -28,7 +28,7 @@ class Images(NamedTuple):
     views: Tensor  # uint8 [views, images, 3, size, size], each view channels_last
     rows: Tensor  # positions in the `Samples` that was read
     mask: Tensor  # False for padding and damaged images
-    count: int  # of images that the mask keeps
+    count: int  # type: ignore[assignment]  # of images that the mask keeps
     damaged: int
 
 

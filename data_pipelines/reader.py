@@ -14,7 +14,7 @@ from data_pipelines.storage import PARALLEL_REQUESTS, is_local, with_retries
 _MAX_GAP = 16 * 1024
 _MAX_RANGE = 8 * 1024 * 1024
 _SPOT_CHECKS = 3
-# A small set is shuffled image by image, which would cost a request each. So it is fetched in pages, and kept.
+# A small set is shuffled image by image, which would cost a request each. So its pages are kept.
 _MAX_KEPT_BYTES = 2 * 1024**3
 _PAGE = 2 * 1024 * 1024
 

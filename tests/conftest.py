@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from data_pipelines.pack import pack
+from tests.processes import Jobs
 from tests.tiny import write_shapes
 
 # Tests run beside the processes that they start. Threads that spin for each other would only slow both.
@@ -20,3 +21,25 @@ def shapes_folder(tmp_path_factory):
 def shapes(shapes_folder, tmp_path_factory):
     """A packed data set of four easy classes: 100 training and 22 test images."""
     return pack(shapes_folder, tmp_path_factory.mktemp("packed") / "shapes").folder
+
+
+@pytest.fixture
+def jobs(shapes, tmp_path):
+    """Starts training on `shapes` in processes of its own."""
+    with Jobs(shapes, tmp_path) as jobs:
+        yield jobs
+
+
+@pytest.fixture(scope="session")
+def unbroken(shapes, tmp_path_factory):
+    """The folder of such a run that nothing disturbed, by its number of ranks."""
+    runs = {}
+
+    def run_on(ranks):
+        if ranks not in runs:
+            with Jobs(shapes, tmp_path_factory.mktemp("unbroken")) as jobs:
+                jobs.start(ranks=ranks).expect(0)
+            runs[ranks] = jobs.out
+        return runs[ranks]
+
+    return run_on

@@ -62,11 +62,27 @@ def free_ports(count):
 _PORT_NUMBERS = itertools.count()
 
 
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+def kill_tree(process):
+    with suppress(psutil.NoSuchProcess):
+        for each in (*process.children(recursive=True), process):
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+
+
+def loopback_store():
+    """A meeting place for ranks, and the variables that lead to it. Their own would listen everywhere."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = torch.distributed.TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return store, {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
 
 
 @dataclass
@@ -104,7 +120,7 @@ class Assign:
     name: str
     value: object
 
-    def __call__(self):
+    def __call__(self, *_):
         module = pkgutil.resolve_name(self.module)
         assert hasattr(module, self.name)
         setattr(module, self.name, self.value)
@@ -173,14 +189,8 @@ class TrainingJob:
     def __init__(self, arguments, ranks, faults, logs):
         logs.mkdir()
         self._logs = [logs / f"{rank}.log" for rank in range(ranks)]
-        shared = {
-            "WORLD_SIZE": ranks,
-            "LOCAL_WORLD_SIZE": ranks,
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": free_ports(1)[0],
-            "GLOO_SOCKET_IFNAME": "lo",
-            "CUDA_VISIBLE_DEVICES": "",
-        }
+        self._store, meeting = loopback_store()
+        shared = meeting | {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
         self.ranks = []
         for rank, log in enumerate(self._logs):
             own = {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}

@@ -43,6 +43,16 @@ def fetch(url):
         return None
 
 
+def certificate(folder):
+    """A self-signed one for the loopback address, and its key."""
+    files = folder / "certificate.pem", folder / "key.pem"
+    run_checked(
+        *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", 2, "-subj", "/CN=127.0.0.1"),
+        *("-addext", "subjectAltName=IP:127.0.0.1", "-out", files[0], "-keyout", files[1]),
+    )
+    return files
+
+
 @contextmanager
 def serving(name, *arguments, folder, is_ready):
     log = folder / f"{name}.log"

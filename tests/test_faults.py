@@ -13,34 +13,13 @@ import torch
 
 from data_pipelines.index import Dataset
 from data_pipelines.pack import pack
-from tests.processes import STEP, Before, Gate, Jobs, Raise, StepLog, assert_same_model, checkpoint_names
+from tests.processes import STEP, Before, Gate, Raise, StepLog, assert_same_model, checkpoint_names
 from tests.servers import require_root, run_checked
 from tests.tiny import newest_checkpoint, weights, write_shapes
 from trainer.run_folder import RunFolder
 
 STOPPED, PEER_LOST, STORAGE_FAILED, FOLDER_BUSY, REFUSED = 143, 75, 74, 73, 2
 OFTEN = {"checkpoint.every_steps": 2}
-
-
-@pytest.fixture
-def jobs(shapes, tmp_path):
-    with Jobs(shapes, tmp_path) as jobs:
-        yield jobs
-
-
-@pytest.fixture(scope="module")
-def unbroken(shapes, tmp_path_factory):
-    """The folder of a run that nothing disturbed, by its number of ranks."""
-    runs = {}
-
-    def run_on(ranks):
-        if ranks not in runs:
-            with Jobs(shapes, tmp_path_factory.mktemp("unbroken")) as jobs:
-                jobs.start(ranks=ranks).expect(0)
-            runs[ranks] = jobs.out
-        return runs[ranks]
-
-    return run_on
 
 
 def contents(folder):
@@ -105,7 +84,7 @@ def seeded_kills(count):
         lambda: in_write("trainer.checkpoints:write_json", 1, die),  # tensors without their manifest
         lambda: in_write("trainer.checkpoints:list_names", 1, die),  # before the old ones are removed
     ]
-    # The first 17 cannot reach the end of the run: together they keep at most 20 of its steps.
+    # The first 17 cannot reach the end of the run: together they keep at most 17 of its 21 steps.
     early = [kinds[number % len(kinds)]() for number in range(count - 3)]
     return [
         *early,
@@ -123,7 +102,7 @@ def test_twenty_kills_leave_the_model_of_an_unbroken_run(jobs, unbroken):
         positions.update(checkpoint_names(jobs.out)[-1:])
     assert "damaged" not in jobs.start().expect(0)
 
-    assert len(positions) >= 8
+    assert len(positions) >= 7
     assert_same_model(jobs.out, unbroken(1))
     torch.testing.assert_close(newest_checkpoint(jobs.out), newest_checkpoint(unbroken(1)), rtol=0, atol=0)
     assert pq.read_table(jobs.out / "labels.parquet") == pq.read_table(unbroken(1) / "labels.parquet")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -56,10 +56,10 @@ class Ranks:
         """The process group, for the length of a `with` block."""
         if self.on_gpu:
             torch.cuda.set_device(self.device)
-        elif self.world_size > 1:
+        elif self.local_size > 1:
             torch.set_num_threads(self.cores)  # ranks that each take every core are seven times slower
         timeout = timedelta(seconds=timeout_seconds)
-        # DeepSpeed reduces gradients in a group of its own, which takes these defaults instead of our timeout.
+        # DeepSpeed reduces gradients in a group of its own, which takes its timeout from these.
         dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
         try:
             dist.init_process_group(
@@ -120,7 +120,7 @@ class Ranks:
         buffer = torch.frombuffer(bytearray(content if self.is_leader else size), dtype=torch.uint8)
         return self.broadcast(buffer.to(self.device)).cpu().numpy().tobytes()
 
-    def leader_decides(self, decide: Callable[[], T], kind: type[T]) -> T:
+    def leader_decides(self, decide: Callable[[], T], kind: type) -> T:
         """Run `decide` on the leader. Every rank gets its answer or its refusal."""
         outcome = TypeAdapter(tuple[kind | None, str, int])  # type: ignore[valid-type]
         message = b""
@@ -136,8 +136,8 @@ class Ranks:
             shared = (StorageError if exit_code == StorageError.exit_code else WinnowError)(refusal)
             shared.exit_code = exit_code
             raise shared
-        return answer  # type: ignore[return-value]
+        return cast(T, answer)
 
     def leader_does(self, act: Callable[[], None]) -> None:
-        """Every rank waits for `act`, and fails with it. A launcher ends all ranks once the first one exits."""
+        """Every rank waits for `act`, and fails with it: a launcher ends all ranks when one exits."""
         self.leader_decides(act, object)

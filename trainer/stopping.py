@@ -35,7 +35,7 @@ def stop_requests() -> Iterator[threading.Event]:
 
     def watch(launchers: list[psutil.Process]) -> None:
         while not done.wait(1):
-            if not all(map(_is_alive, launchers)):
+            if not all(map(is_alive, launchers)):
                 requested.set()
 
     in_main_thread = threading.current_thread() is threading.main_thread()
@@ -58,7 +58,7 @@ def _find_launchers() -> list[psutil.Process]:
     return parents[:2] if "CROSS_RANK" in os.environ else []
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -1,5 +1,55 @@
-"""Placeholder."""
+"""Print Kubernetes manifests that train, or pack, on a cluster.
+
+examples:
+  winnow k8s --config clothing1m_snscl.json --image REGISTRY/winnow --nodes 2 --gpus 8 | kubectl apply -f -
+  winnow k8s --pack data/clothing1m --out s3://bucket/clothing1m --image REGISTRY/winnow --secret s3-keys
+"""
+
+import argparse
+
+from trainer.cli.train import add_recipe_arguments, given_settings
 
 
-def add_arguments(parser): ...
-def run(arguments): ...
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe_arguments(parser)
+    parser.add_argument("--image", required=True, help="a container image built from Winnow's Dockerfile")
+    parser.add_argument("--nodes", type=int, default=1, metavar="N", help="pods (default: %(default)s)")
+    parser.add_argument(
+        "--gpus",
+        type=int,
+        default=1,
+        metavar="N",
+        help="for each node; 0 trains on CPUs (default: %(default)s)",
+    )
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--jobset", action="store_true", help="a JobSet, in place of a Job and a Service")
+    kind.add_argument(
+        "--pack", metavar="SOURCE", help="a Job that packs SOURCE into --out, and does not train"
+    )
+    parser.add_argument("--name", help="of the Job (default: from the last part of --out)")
+    parser.add_argument("--cpus", metavar="N", help="cores for each node (default: 6 a GPU; 8 to pack)")
+    parser.add_argument("--memory", metavar="SIZE", help="for each node (default: 24Gi a GPU; 8Gi to pack)")
+    parser.add_argument(
+        "--volume",
+        metavar="CLAIM",
+        help="the PersistentVolumeClaim that relative paths are on (default: winnow)",
+    )
+    parser.add_argument("--secret", metavar="NAME", help="a Secret whose keys become environment variables")
+    parser.add_argument("--service-account", metavar="NAME", help="for access to a bucket without keys")
+    parser.add_argument(
+        "--retries",
+        type=int,
+        default=3,
+        metavar="N",
+        help="after crashes; evictions are free (default: %(default)s)",
+    )
+
+
+def render(arguments: argparse.Namespace) -> str:
+    from trainer.k8s.submission import manifests, to_yaml
+
+    return to_yaml(manifests(arguments, given_settings(arguments)))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    print(render(arguments), end="")

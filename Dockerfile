@@ -1,0 +1,21 @@
+# The PyTorch and DALI wheels bring their own CUDA libraries; the node provides the driver.
+FROM python:3.11-slim-bookworm
+
+# torch.compile builds its kernels with the system's compiler.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --user-group --create-home winnow
+
+ARG EXTRAS=cloud,dali-cuda13
+WORKDIR /opt/winnow
+COPY pyproject.toml README.md ./
+COPY data_pipelines data_pipelines
+COPY trainer trainer
+COPY launch launch
+RUN pip install --no-cache-dir ".[${EXTRAS}]"
+
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+WORKDIR /home/winnow
+CMD ["winnow", "--help"]

@@ -1,0 +1,1 @@
+"""Kubernetes manifests, monitoring, and the process that a training pod runs."""
