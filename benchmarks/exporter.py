@@ -1,12 +1,11 @@
 """What telemetry costs: the bookkeeping in each step, and each scrape of the Prometheus exporter.
 
-python benchmarks/exporter.py [--ranks 8] [--step-ms 50] [--out results.json]
+python -m benchmarks.exporter [--ranks 8] [--step-ms 50] [--out results.json]
 
 Two training runs differ by more than the cost itself, so it is timed alone and set against a step time.
 """
 
 import argparse
-import json
 import socket
 import time
 import urllib.request
@@ -14,8 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from pack import Measurement, summarise
 
+from benchmarks.output import publish
+from benchmarks.pack import Measurement, summarise
 from trainer.config import MetricsSettings
 from trainer.engine import StepResult
 from trainer.progress import Progress
@@ -72,12 +72,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="also write the JSON here")
     arguments = parser.parse_args()
     settings = {name: getattr(arguments, name) for name in ("ranks", "step_ms", "scrape_seconds")}
-    results = json.dumps(
-        settings | summarise([measure(arguments) for _ in range(arguments.repeats)]), indent=2
-    )
-    print(results)
-    if arguments.out:
-        arguments.out.write_text(results + "\n")
+    publish(settings | summarise([measure(arguments) for _ in range(arguments.repeats)]), arguments.out)
 
 
 if __name__ == "__main__":

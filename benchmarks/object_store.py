@@ -1,13 +1,11 @@
 """Time one rank's reader against an S3 server on loopback, with a delay added to each request.
 
-python benchmarks/object_store.py [--count 60000] [--delay-ms 30] [--out results.json]
+python -m benchmarks.object_store [--count 60000] [--delay-ms 30] [--out results.json]
 
 It needs `.ci/install-servers`. The server and the relay that adds the delay share the reader's cores.
 """
 
 import argparse
-import json
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,8 +13,9 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from pack import Measurement, summarise
 
+from benchmarks.output import publish
+from benchmarks.pack import Measurement, summarise
 from data_pipelines import reader
 from data_pipelines.index import (
     INDEX_FILE,
@@ -32,6 +31,7 @@ from data_pipelines.order import block_size, shuffled_plan
 from data_pipelines.pack import SHARD_BYTES
 from data_pipelines.storage import locate, read_file, write_file
 from data_pipelines.tables import write_parquet
+from tests.s3 import BUCKET, s3_server
 
 IMAGE_BYTES = 25_000
 STRIDE = 25_088 + 3 * 512  # in a tar: the padded image, its label, and a header for each
@@ -81,9 +81,6 @@ def read_an_epoch(dataset: Dataset, batch_size: int) -> None:
 
 
 def compare(arguments: argparse.Namespace, scratch: Path) -> dict[str, object]:
-    sys.path.append(str(Path(__file__).parents[1]))
-    from tests.s3 import BUCKET, s3_server
-
     with s3_server(scratch) as server:
         dataset = upload_dataset(f"s3://{BUCKET}/benchmark", arguments.count)
         server.relay.delay = arguments.delay_ms / 1000
@@ -91,11 +88,12 @@ def compare(arguments: argparse.Namespace, scratch: Path) -> dict[str, object]:
             reader._MAX_KEPT_BYTES = 0  # read as from a set of a million images
 
         def measure(read: Callable[[], None]) -> Measurement:
-            requests, started = server.relay.requests, time.perf_counter()
+            requests, started, cpu_started = server.relay.requests, time.perf_counter(), time.process_time()
             read()
             seconds = time.perf_counter() - started
             return {
                 "samples_per_second": arguments.count / seconds,
+                "cpu_seconds": time.process_time() - cpu_started,  # the relay's too, but not the server's
                 "requests": server.relay.requests - requests,
             }
 
@@ -117,10 +115,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="also write the JSON here")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        results = json.dumps(compare(arguments, Path(scratch)), indent=2)
-    print(results)
-    if arguments.out:
-        arguments.out.write_text(results + "\n")
+        publish(compare(arguments, Path(scratch)), arguments.out)
 
 
 if __name__ == "__main__":
