@@ -10,16 +10,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from data_pipelines.index import MANIFEST_FILE
 from data_pipelines.pack import pack
+from data_pipelines.storage import locate
+from data_pipelines.tables import write_csv
 from trainer.run_folder import EpochMetrics, RunFolder, Summary
 
 CIFAR_IMAGES = 10_000
+TRUSTED_A_CLASS = 2
+RARE_CLASSES, RARITY = ("bird", "horse", "truck"), 50
 Settings = Mapping[str, Any]
 
 
 class Case(NamedTuple):
-    data: str  # grocery81, or the label column of CIFAR-10N
-    noise: Settings = {}
+    data: str  # see `packed`
+    noise: Settings
 
 
 def _noise(kind: str, rate: float) -> Settings:
@@ -33,8 +38,10 @@ CASES = {
     "grocery-asym30": Case("grocery81", _noise("asymmetric", 0.3)),
     "grocery-open": Case("grocery81", {**_noise("open-set", 0), "noise.held_out_classes": 16}),
     "grocery-open-sym20": Case("grocery81", {**_noise("open-set", 0.2), "noise.held_out_classes": 16}),
-    "cifar-aggre": Case("aggre"),
-    "cifar-worst": Case("worst"),
+    "grocery-trusted-sym40": Case("grocery81-trusted", _noise("symmetric", 0.4)),
+    "cifar-aggre": Case("aggre", {}),
+    "cifar-rare": Case("rare", {}),
+    "cifar-worst": Case("worst", {}),
 }
 
 
@@ -76,20 +83,35 @@ def case_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def packed(data: str, arguments: argparse.Namespace) -> Path:
+    """grocery81, or CIFAR-10N by label column; `rare` is its `aggre` with three classes thinned out."""
     out = arguments.work / "data" / data
     if data == "grocery81":
         pack(arguments.data / data, out)
         return out
-    cifar, table = arguments.data.resolve() / "cifar10n", arguments.work / "cifar10n.csv"
+    if data == "grocery81-trusted":
+        pack(_with_trusted_split(arguments.data.resolve() / "grocery81", arguments.work / f"{data}.csv"), out)
+        return out
+    cifar, table = arguments.data.resolve() / "cifar10n", arguments.work / f"{data}.csv"
     if not table.exists():
-        header, *rows = csv.reader((cifar / "train.csv").read_text().splitlines())
-        table.parent.mkdir(parents=True, exist_ok=True)
-        with table.open("w") as file:
-            csv.writer(file).writerows(
-                [header, *([cifar / path, *labels] for path, *labels in rows[:CIFAR_IMAGES])]
-            )
-    pack(table, out, test=cifar / "test.csv", label_column=data, truth_column="clean")
+        rows = list(csv.DictReader((cifar / "train.csv").read_text().splitlines()))[:CIFAR_IMAGES]
+        if data == "rare":
+            rows = [row for n, row in enumerate(rows) if row["aggre"] not in RARE_CLASSES or n % RARITY == 0]
+        labelled = [(str(cifar / row["path"]), row.get(data, row["aggre"]), row["clean"]) for row in rows]
+        write_csv(locate(table), ("path", "label", "truth"), labelled)
+    if not (out / MANIFEST_FILE).exists():
+        pack(table, out, test=cifar / "test.csv", truth_column="truth")
     return out
+
+
+def _with_trusted_split(grocery: Path, table: Path) -> Path:
+    rows = [
+        (str(image), folder.name, "trusted" if split == "train" and n < TRUSTED_A_CLASS else split)
+        for split in ("train", "test")
+        for folder in sorted((grocery / split).iterdir())
+        for n, image in enumerate(sorted(folder.iterdir()))
+    ]
+    write_csv(locate(table), ("path", "label", "split"), rows)
+    return table
 
 
 def run_all(runs: Sequence[Run], arguments: argparse.Namespace) -> dict[tuple[str, str], Result]:

@@ -14,8 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.output import publish
-from benchmarks.pack import Measurement, summarise
+from benchmarks.output import Measurement, publish, summarise
 from trainer.config import MetricsSettings
 from trainer.engine import StepResult
 from trainer.progress import Progress

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.output import publish
-from benchmarks.pack import Measurement, summarise
+from benchmarks.output import Measurement, publish, summarise
+from benchmarks.reader import read_an_epoch
 from data_pipelines import reader
 from data_pipelines.index import (
     INDEX_FILE,
@@ -26,8 +26,6 @@ from data_pipelines.index import (
     Shard,
     image_digest,
 )
-from data_pipelines.loader import encoded_steps
-from data_pipelines.order import block_size, shuffled_plan
 from data_pipelines.pack import SHARD_BYTES
 from data_pipelines.storage import locate, read_file, write_file
 from data_pipelines.tables import write_parquet
@@ -70,14 +68,6 @@ def upload_dataset(url: str, count: int) -> Dataset:
 def read_sequentially(dataset: Dataset) -> None:
     for shard in range(len(dataset.manifest.shards)):
         read_file(dataset.shard_path(shard))
-
-
-def read_an_epoch(dataset: Dataset, batch_size: int) -> None:
-    samples = dataset.samples("train")
-    plan = shuffled_plan(len(samples), batch_size, block_size(samples), np.random.default_rng(0))
-    for _, images in encoded_steps(reader.ShardReader(dataset), samples, plan):
-        if any(image is None for image in images):
-            raise SystemExit("The reader returned damaged bytes.")
 
 
 def compare(arguments: argparse.Namespace, scratch: Path) -> dict[str, object]:

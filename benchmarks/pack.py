@@ -1,16 +1,14 @@
 """Time `winnow pack` against a Pillow and webdataset.ShardWriter script, and watch its memory.
 
-python benchmarks/pack.py [--images FOLDER] [--out results.json]
+python -m benchmarks.pack [--images FOLDER] [--out results.json]
 """
 
 import argparse
 import io
-import json
 import multiprocessing
 import os
 import random
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,13 +17,11 @@ from pathlib import Path
 
 from PIL import Image, ImageOps
 
+from benchmarks.output import Measurement, publish, summarise
+from benchmarks.photographs import generate_photographs, link_class_folders
+
 SHORT_SIDE = 256
 MEMORY_GROWTH = 4
-DISTINCT_PHOTOGRAPHS = 24
-# Web thumbnails, product shots and camera files, in rough proportion.
-PHOTOGRAPH_SIZES = [(500, 375), (375, 500), (640, 480), (800, 800), (1024, 768), (2048, 1536)]
-
-Measurement = dict[str, float]
 
 
 def write_baseline_shards(job: tuple[str, list[tuple[int, Path, int]]]) -> None:
@@ -63,32 +59,9 @@ def run_baseline(source: Path, out: Path, workers: int) -> None:
         pool.map(write_baseline_shards, jobs)
 
 
-def generate_photographs(folder: Path) -> None:
-    """Noise at several scales, which compresses about as photographs do."""
-    folder.mkdir()
-    for number in range(DISTINCT_PHOTOGRAPHS):
-        width, height = PHOTOGRAPH_SIZES[number % len(PHOTOGRAPH_SIZES)]
-        noise = random.Random(number)
-        image = Image.new("RGB", (width, height))
-        for coarseness, share in ((64, 1.0), (12, 0.3), (2, 0.08)):
-            size = (width // coarseness, height // coarseness)
-            layer = Image.frombytes("RGB", size, noise.randbytes(3 * size[0] * size[1]))
-            image = Image.blend(image, layer.resize(image.size, Image.Resampling.BILINEAR), share)
-        image.save(folder / f"{number}.jpg", quality=90)
-
-
-def link_class_folders(images: list[Path], folder: Path, count: int) -> Path:
-    for number in range(count):
-        image = images[number % len(images)]
-        link = folder / f"class{number % 10}" / f"{number}{image.suffix}"
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(image)
-    return folder
-
-
 def measure(program: str, source: Path, workers: int) -> Measurement:
     out = source.with_name("out")
-    start = ["-m", "trainer", "pack"] if program == "winnow" else [__file__, "--baseline"]
+    start = ["-m", "trainer", "pack"] if program == "winnow" else ["-m", "benchmarks.pack", "--baseline"]
     command = [sys.executable, *start, str(source), "--out", str(out), "--workers", str(workers)]
     started = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
@@ -104,14 +77,6 @@ def measure(program: str, source: Path, workers: int) -> Measurement:
         "seconds": seconds,
         "cpu_seconds": usage.ru_utime + usage.ru_stime,
         "peak_mb": usage.ru_maxrss / 1024,
-    }
-
-
-def summarise(runs: list[Measurement]) -> dict[str, Measurement]:
-    columns = {name: [run[name] for run in runs] for name in runs[0]}
-    return {
-        name: {"median": statistics.median(values), "min": min(values), "max": max(values)}
-        for name, values in columns.items()
     }
 
 
@@ -159,10 +124,7 @@ def main() -> None:
         run_baseline(arguments.baseline, arguments.out, arguments.workers)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        results = json.dumps(compare(arguments, Path(scratch)), indent=2)
-    print(results)
-    if arguments.out:
-        arguments.out.write_text(results + "\n")
+        publish(compare(arguments, Path(scratch)), arguments.out)
 
 
 if __name__ == "__main__":

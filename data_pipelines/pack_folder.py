@@ -13,7 +13,16 @@ from xxhash import xxh3_64_hexdigest
 
 from data_pipelines.errors import WinnowError
 from data_pipelines.index import INDEX_FILE, MANIFEST_FILE, SPLITS, Split
-from data_pipelines.storage import Location, exists, is_local, locate, with_retries, write_file
+from data_pipelines.storage import (
+    Location,
+    exists,
+    is_local,
+    list_names,
+    locate,
+    remove_file,
+    with_retries,
+    write_file,
+)
 from data_pipelines.tables import read_parquet, write_parquet
 
 PROGRESS_FOLDER = ".packing"
@@ -39,7 +48,7 @@ class PackFolder:
     def refuse_other_files(self) -> None:
         if is_local(self.path) and self.path.is_file():
             raise WinnowError(f"{self.path} is a file. Give --out a new or empty folder.")
-        names = self._names()
+        names = list_names(self.path)
         others = [name for name in names if not name.startswith(".") and name != "lost+found"]
         if PROGRESS_FOLDER in names:
             others = [name for name in others if not self._is_ours(name.removesuffix(".partial"))]
@@ -91,24 +100,18 @@ class PackFolder:
 
     def forget_other_attempts(self, attempt: str) -> None:
         """Their shards are about to be overwritten, so their records must not outlive them."""
-        for record in with_retries(self._progress, lambda: list(self._progress.glob("*.tar.*"))):
-            if record.suffix != f".{attempt}":
-                record.unlink(missing_ok=True)
+        for name in list_names(self._progress):
+            if ".tar." in name and not name.endswith(f".{attempt}"):
+                remove_file(self._progress / name)
 
     def remove_shards_except(self, kept: Collection[str]) -> None:
-        for name in self._names():
+        for name in list_names(self.path):
             if _SHARD_NAME.fullmatch(name.removesuffix(".partial")) and name not in kept:
-                (self.path / name).unlink(missing_ok=True)
+                remove_file(self.path / name)
 
     def end(self) -> None:
         with suppress(OSError):  # the data set is complete, and another machine may have tidied up first
             self._progress.fs.rm(self._progress.path, recursive=True)
-
-    def _names(self) -> list[str]:
-        try:
-            return with_retries(self.path, lambda: [child.name for child in self.path.iterdir()])
-        except (FileNotFoundError, NotADirectoryError):
-            return []
 
     @staticmethod
     def _is_ours(name: str) -> bool:

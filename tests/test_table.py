@@ -22,7 +22,7 @@ def test_sparse_evidence_follows_the_dense_average(classes):
     dense, sparse = epochs.log_softmax(dim=2).mean(dim=0), table.evidence(rows)
     assert torch.allclose(sparse[rows, labels], dense[rows, labels], atol=1e-4)
     assert (sparse.argmax(dim=1) == dense.argmax(dim=1)).float().mean() > 0.95
-    assert (sparse.softmax(dim=1).amax(dim=1) - dense.softmax(dim=1).amax(dim=1)).abs().mean() < 0.06
+    assert (sparse.amax(dim=1) - dense.amax(dim=1)).abs().quantile(0.9) < 0.01
     assert torch.allclose(table.loss, -epochs[-1].log_softmax(dim=1)[rows, labels], atol=1e-5)
 
 

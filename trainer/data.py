@@ -61,8 +61,12 @@ def require_data(settings: DataSettings) -> None:
         )
 
 
+def damage_limit(samples: int, settings: DataSettings) -> float:
+    return max(1, settings.max_damaged_share * samples)
+
+
 def check_damage(damaged: int, samples: int, settings: DataSettings) -> None:
-    if damaged > max(1, settings.max_damaged_share * samples):
+    if damaged > damage_limit(samples, settings):
         raise WinnowError(
             f"{damaged} images are damaged, more than data.max_damaged_share allows. "
             "Restore the shards named above, then run the same command again."

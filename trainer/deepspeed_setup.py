@@ -55,12 +55,12 @@ def wrap_in_deepspeed(
     os.environ.setdefault("LOCAL_RANK", "0")
     try:
         # It cannot broadcast channels_last weights.
-        module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        module.to(memory_format=torch.contiguous_format)
         engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config | section)
     finally:
         if not launched:
             del os.environ["LOCAL_RANK"]
-    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    module.to(memory_format=torch.channels_last)
     engine.enable_backward_allreduce = ranks.world_size > 1
     return engine
 

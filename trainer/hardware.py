@@ -1,5 +1,8 @@
 """What the device can do: its precision, and how many images it holds at once."""
 
+import ctypes
+import platform
+
 import psutil
 import torch
 from torch import Tensor
@@ -7,6 +10,8 @@ from torch import Tensor
 from trainer.config import RuntimeSettings
 from trainer.models import Network
 from trainer.ranks import Ranks
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def use_bf16(settings: RuntimeSettings, device: torch.device) -> bool:
@@ -56,3 +61,11 @@ def inference_batch_size(image_size: int, device: torch.device) -> int:
     # A CPU is fastest while the activations fit its cache.
     pixels = 256 * 224**2 if device.type == "cuda" else 32 * 128**2
     return max(8, min(1024, pixels // image_size**2))
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and a CPU step then waits on page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

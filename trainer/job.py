@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from threading import Event
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from data_pipelines.views import Framing
 from trainer.audit.findings import Findings, write_findings
 from trainer.config import Recipe, resolved
 from trainer.data import RunData, load_data, require_data
-from trainer.hardware import inference_batch_size, use_bf16
+from trainer.hardware import inference_batch_size, keep_freed_memory, use_bf16
 from trainer.lease import confirm_lease, lease
 from trainer.methods import check_method, method_class
 from trainer.methods.base import Setup
@@ -74,18 +75,9 @@ def run_job(recipe: Recipe, work: Callable[[Job], Findings]) -> Summary | None:
                 recipe = with_settings(recipe, derived)
                 live = LiveStatus(checkpoint_interval=recipe.checkpoint.every_seconds)
                 held.enter_context(exporting(live, recipe.metrics, ranks))
-                decoder = make_decoder(recipe.data.decoder, ranks.device, recipe.data.workers or ranks.cores)
-                size = resolved(recipe.data.image_size)
-                passes = Passes(
-                    Loader(data.dataset, decoder, ranks.device),
-                    ranks,
-                    Framing(size, recipe.data.crop_share),
-                    recipe.runtime.device_batch_size or inference_batch_size(size, ranks.device),
-                    use_bf16(recipe.runtime, ranks.device),
-                    stop_requested,
-                    live,
+                findings = work(
+                    Job(build_setup(recipe, data, ranks, stop_requested, live), run, data, started)
                 )
-                findings = work(Job(_setup(recipe, data, passes), run, data, started))
         if not ranks.is_leader:
             return None
         if finished:
@@ -98,8 +90,23 @@ def run_job(recipe: Recipe, work: Callable[[Job], Findings]) -> Summary | None:
         return summary
 
 
-def _setup(recipe: Recipe, data: RunData, passes: Passes) -> Setup:
+def build_setup(
+    recipe: Recipe, data: RunData, ranks: Ranks, stop_requested: Event, live: LiveStatus
+) -> Setup:
+    if not ranks.on_gpu:
+        keep_freed_memory()
+    decoder = make_decoder(recipe.data.decoder, ranks.device, recipe.data.workers or ranks.cores)
+    size = resolved(recipe.data.image_size)
+    passes = Passes(
+        Loader(data.dataset, decoder, ranks.device),
+        ranks,
+        Framing(size, recipe.data.crop_share),
+        recipe.runtime.device_batch_size or inference_batch_size(size, ranks.device),
+        use_bf16(recipe.runtime, ranks.device),
+        stop_requested,
+        live,
+    )
     torch.manual_seed(keyed_seed("weights", recipe.seed))
     columns = method_class(recipe.method).columns
-    table = SampleTable(torch.tensor(data.train.label), len(data.classes), columns).to(passes.ranks.device)
-    return Setup(recipe, data.splits, table, passes.ranks, passes)
+    table = SampleTable(torch.tensor(data.train.label), len(data.classes), columns).to(ranks.device)
+    return Setup(recipe, data.splits, table, ranks, passes)

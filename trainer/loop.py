@@ -10,6 +10,7 @@ from torch import Tensor
 from data_pipelines.errors import WinnowError
 from trainer.checkpoints import Checkpoints
 from trainer.config import resolved
+from trainer.data import check_damage, damage_limit
 from trainer.engine import Engine
 from trainer.epoch_feed import EpochFeed
 from trainer.lease import confirm_lease
@@ -33,12 +34,8 @@ class Trainer:
         self.method = method
         self.run = run
         self.setup = setup = method.setup
-        self.recipe, self.ranks, self.table, self.live = (
-            setup.recipe,
-            setup.ranks,
-            setup.table,
-            setup.passes.live,
-        )
+        self.recipe, self.ranks, self.table = setup.recipe, setup.ranks, setup.table
+        self.live = setup.passes.live
         self.epochs = self.live.epochs = resolved(self.recipe.epochs)
         self.engine = Engine(method)
         self.checkpoints = Checkpoints(run.checkpoints, self.ranks)
@@ -53,6 +50,7 @@ class Trainer:
         """Leave the method's delivered network holding the weights to deliver."""
         if self.progress.total_steps == 0 and not self.table.seen.any():
             self.method.start()
+            self.progress.seconds_before_training = time.perf_counter() - self.origin
             if self.table.seen.any():
                 self._checkpoint()
         try:
@@ -111,19 +109,12 @@ class Trainer:
                 f"The loss was not finite for {progress.skipped_in_a_row} steps in a row. The last good "
                 "checkpoint is kept. Start a new run with a lower optimizer.lr."
             )
-        if self._too_many_damaged():
-            raise WinnowError(
-                f"{progress.totals.damaged} images are damaged, more than data.max_damaged_share allows. "
-                "Restore the shards named above, then run the same command again."
-            )
+        check_damage(progress.totals.damaged, len(self.table), self.recipe.data)
         if self.monitor.stop_requested:
             raise Stopped(
                 f"Stopped on request in epoch {progress.epoch + 1}, after step {progress.step}. "
                 "Run the same command again to resume."
             )
-
-    def _too_many_damaged(self) -> bool:
-        return self.progress.totals.damaged > max(1, self.recipe.data.max_damaged_share * len(self.table))
 
     def _finish_epoch(self) -> None:
         progress, network = self.progress, self.method.delivered
@@ -140,10 +131,8 @@ class Trainer:
         self.table.settle(self.ranks)
         self.method.end_epoch(progress.epoch)
         clean = self.method.clean_probabilities()
-        self.live.noise_rate, self.live.clean_share = (
-            1 - float(clean.mean()),
-            float((clean > 0.5).float().mean()),
-        )
+        self.live.noise_rate = 1 - float(clean.mean())
+        self.live.clean_share = float((clean > 0.5).float().mean())
         progress.totals.seconds += time.perf_counter() - started
 
         progress.epoch += 1
@@ -210,7 +199,7 @@ class Trainer:
         self.monitor.checkpoint_due = False
         if self.progress.skipped_in_a_row:
             return  # these weights may be the cause
-        if self._too_many_damaged():
+        if self.progress.totals.damaged > damage_limit(len(self.table), self.recipe.data):
             return  # or the count would stop the run again after the shards were restored
         self.progress.seconds = time.perf_counter() - self.origin
         news = {f"news.{name}": tensor for name, tensor in self.table.joined_news(self.ranks).items()}

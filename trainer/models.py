@@ -73,10 +73,8 @@ def check_model_name(name: str) -> None:
     except RuntimeError:  # the architecture exists, but not with this tag
         known = False
     if not known:
-        raise WinnowError(
-            f"model.name: timm has no model {name!r}. "
-            f"Some that it has: {', '.join(timm.list_pretrained(name[:7] + '*')[:6] or ['resnet50.tv_in1k'])}."
-        )
+        similar = timm.list_pretrained(f"{name[:7]}*")[:6] or ["resnet50.tv_in1k"]
+        raise WinnowError(f"model.name: timm has no model {name!r}. Some that it has: {', '.join(similar)}.")
 
 
 def _create(name: str, classes: int, image_size: int, **options: Any) -> nn.Module:

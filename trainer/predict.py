@@ -28,14 +28,14 @@ _HEADER = ("key", "label", "probability")
 
 
 def predict(run: Location, images: Location, out: Location | None = None) -> list[tuple[str, str, float]]:
-    """(key, label, probability) for an image, or each one under a folder. Unusable files are named and left out."""
+    """(key, label, probability) for each image. Unusable files are named and left out."""
     target = locate(out) if out else None
     if target and exists(target) and not read_file(target).startswith(",".join(_HEADER).encode()):
         raise WinnowError(f"{target} holds something other than predictions. Choose another --out.")
     folder, ranks = RunFolder(run), Ranks.from_environment()
     info, device = folder.read_info(), ranks.device
     network = Network(load_delivered_model(folder)).to(device).eval()
-    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.to(memory_format=torch.channels_last)
     decoder = make_decoder(None, device, ranks.cores)
     framing = Framing(info.image_size, info.crop_share)
     bf16 = use_bf16(RuntimeSettings(), device)

@@ -21,6 +21,7 @@ class Progress(BaseModel):
     step: int = 0  # finished steps of the current one
     total_steps: int = 0
     seconds: float = 0.0  # over all starts
+    seconds_before_training: float = 0.0
     skipped_in_a_row: int = 0
     damaged_images: int = 0  # in the last finished epoch
     best_epoch: int | None = None  # on the validation split, from 1

@@ -148,4 +148,5 @@ def _explain(problem: ErrorDetails, model: type[Recipe]) -> str:
     if key in known:
         return f"In a recipe, write {key} as {json.dumps(nested(key, value))}."
     same_name = [name for name in known if name.endswith(f".{key}")]
-    return f"There is no setting {key}. Did you mean {(same_name or difflib.get_close_matches(key, known, 1, 0))[0]}?"
+    nearest = (same_name or difflib.get_close_matches(key, known, 1, 0))[0]
+    return f"There is no setting {key}. Did you mean {nearest}?"

@@ -60,6 +60,7 @@ class Summary(BaseModel):
     method: str  # "audit" for `winnow audit`
     samples: int
     seconds: float
+    seconds_before_training: float = 0.0  # of `seconds`: packing, start-up and any probe
     images_per_second: float
     decoder: str
     test_accuracy: float | None = None

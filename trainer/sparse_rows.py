@@ -36,7 +36,7 @@ class SparseRows(nn.Module):
         return dense.scatter_(1, labels[:, None], self.given[rows, None])
 
     def write_logarithms(self, rows: Tensor, labels: Tensor, dense: Tensor) -> None:
-        """Store log-probabilities. The classes left over share theirs evenly, which keeps each row's total."""
+        """Store log-probabilities. The classes left over share theirs evenly, which keeps the total."""
         others = dense.scatter(1, labels[:, None], -torch.inf)
         scores, classes = others.topk(self.classes.shape[1], dim=1)
         left_over = others.scatter(1, classes, -torch.inf).logsumexp(dim=1)

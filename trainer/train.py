@@ -70,5 +70,6 @@ def _train(job: Job) -> Findings:
         decoder=passes.loader.decoder.name,
         test_accuracy=delivered.test_accuracy,
         val_accuracy=delivered.val_accuracy,
+        seconds_before_training=progress.seconds_before_training,
         damaged_images=progress.damaged_images,
     )

@@ -22,7 +22,7 @@ class DaliDecoder:
         self._pipeline = lru_cache(maxsize=3)(self._build_pipeline)
 
     def __call__(self, images: Sequence[memoryview], boxes: NDArray[np.int32], size: int) -> torch.Tensor:
-        top, left, side, flipped = np.moveaxis(boxes.astype(np.float32), -1, 0)
+        top, left, side, flipped = np.moveaxis(boxes.astype(np.float32, order="C"), -1, 0)
         # DALI mirrors a region whose end lies before its start.
         starts = np.stack([top, left + side * flipped], axis=-1)
         ends = np.stack([top + side, left + side * (1 - flipped)], axis=-1)
@@ -47,17 +47,17 @@ class DaliDecoder:
         )
         with pipeline:
             decoded = fn.decoders.image(
-                fn.external_source(name="encoded", dtype=types.UINT8),
+                fn.external_source(name="encoded", dtype=types.DALIDataType.UINT8),
                 device="mixed" if on_gpu else "cpu",
-                output_type=types.RGB,
+                output_type=types.DALIImageType.RGB,
                 adjust_orientation=False,
             )
             crops = [
                 fn.resize(
                     decoded,
                     size=[size, size],
-                    roi_start=fn.external_source(name=f"start{view}", dtype=types.FLOAT),
-                    roi_end=fn.external_source(name=f"end{view}", dtype=types.FLOAT),
+                    roi_start=fn.external_source(name=f"start{view}", dtype=types.DALIDataType.FLOAT),
+                    roi_end=fn.external_source(name=f"end{view}", dtype=types.DALIDataType.FLOAT),
                 )
                 for view in range(views)
             ]

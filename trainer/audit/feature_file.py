@@ -33,7 +33,7 @@ class FeatureFile:
         self._file.seek(0)
         for rows in torch.cat(self._rows).split(_CHUNK_ROWS) if self._rows else ():
             chunk = np.empty((len(rows), self.width), dtype=np.float16)
-            self._file.readinto(chunk.data)  # type: ignore[attr-defined]
+            self._file.readinto(chunk.data)
             yield rows, torch.from_numpy(chunk).to(self.device).float()
 
     def mapped(self, transform: Callable[[Tensor], Tensor], width: int) -> "FeatureFile":

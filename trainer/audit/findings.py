@@ -37,6 +37,7 @@ class Findings:
     test_accuracy: float | None = None
     val_accuracy: float | None = None
     damaged_images: int = 0
+    seconds_before_training: float = 0.0
 
 
 def sample_features(passes: Passes, network: Network, train: Samples) -> dict[str, Tensor]:
@@ -75,6 +76,7 @@ def write_findings(findings: Findings, run: RunFolder, data: RunData) -> None:
         method=findings.method,
         samples=len(train),
         seconds=time.perf_counter() - findings.origin,
+        seconds_before_training=findings.seconds_before_training,
         images_per_second=findings.images_per_second,
         decoder=findings.decoder,
         test_accuracy=findings.test_accuracy,
@@ -85,9 +87,13 @@ def write_findings(findings: Findings, run: RunFolder, data: RunData) -> None:
         ),
         damaged_images=findings.damaged_images,
         mixture=Mixture(
-            weights=fit.weights.tolist(), means=fit.means.tolist(), deviations=fit.variances.sqrt().tolist()
-        ),  # type: ignore[arg-type]
+            weights=_pair(fit.weights), means=_pair(fit.means), deviations=_pair(fit.variances.sqrt())
+        ),
         detection=score_detection(verdicts, train.label, data.truth),
     )
     write_report(run, summary)
     write_json(run.summary, summary)
+
+
+def _pair(values: Tensor) -> tuple[float, float]:
+    return float(values[0]), float(values[1])

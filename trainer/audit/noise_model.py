@@ -20,6 +20,7 @@ _ANCHOR_SHARE = 0.25
 _GRID_SAMPLES = 8192
 _CLOSE_FIT = 2.0  # in log-likelihood
 _HARD_SPREAD, _EASY_SPREAD = 0.25, 0.55  # the lower quartile of the margins over the upper
+_SUREST_MARGIN = 10.0  # on easy data, nothing else would stop the sharpness from growing
 _FIRST_NO_CLASS_SHARE = 0.1
 
 
@@ -30,7 +31,7 @@ class Posterior(NamedTuple):
 
 
 def infer_true_classes(table: SampleTable, held_out: bool) -> Posterior:
-    """`held_out` evidence never saw the labels that it judges. Evidence from training did, and leans to them."""
+    """`held_out` evidence never saw the labels it judges. Evidence from training did, and leans to them."""
     classes, scores = _candidates(table)
     seen = table.seen
     probabilities = torch.zeros_like(scores)
@@ -90,6 +91,8 @@ def _fit(
     else:
         rate = max_rate = torch.minimum(known_rate, (predicted != GIVEN).float().mean()).clamp(min=1e-3)
         sharpness = scores.new_ones(())
+    sharpest = _SUREST_MARGIN / margins.median().clamp(min=1e-3)
+    sharpness = sharpness.clamp(max=sharpest)
     lean = scores.new_zeros(scores.shape[1])
     likelihoods = channel.likelihoods(face_value, rate)
     # "No class" starts among the unlikely classes. From higher up, it would soak up the model's own doubt.
@@ -103,7 +106,7 @@ def _fit(
     for _ in range(_ITERATIONS):
         for _ in range(2):
             prior, posterior = prior_and_posterior()
-            sharpness = _sharpen(sharpness, scores, prior, posterior)
+            sharpness = _sharpen(sharpness, scores, prior, posterior).clamp(max=sharpest)
             if known_rate is not None:
                 lean[GIVEN] = _lean(lean[GIVEN], posterior[:, GIVEN], rate)
             bias = _rebalance(bias, owners, prior, posterior)
@@ -122,8 +125,8 @@ def _first_guess(
 ) -> tuple[Tensor, Tensor]:
     """A sharpness and a noise rate from a grid, because EM crawls where one can stand in for the other.
 
-    Unsure evidence with few wrong labels can fit as well as sure evidence with many. If close calls are common,
-    the images are hard, and the lowest rate that fits is taken. If they are rare, the labels are to blame.
+    Unsure evidence with few wrong labels can fit as well as sure evidence with many. If close calls are
+    common, the images are hard, and the lowest rate that fits is taken. If not, the labels are to blame.
     """
     some = slice(None, None, -(-len(scores) // _GRID_SAMPLES))
     sharpnesses = torch.logspace(-3, 3, 19, base=2, device=scores.device)
@@ -155,7 +158,7 @@ def _sharpen(sharpness: Tensor, scores: Tensor, prior: Tensor, posterior: Tensor
         return means.sum(), (weighted * scores).sum() - (means**2).sum()
 
     (prior_mean, prior_variance), (mean, variance) = moments(prior), moments(posterior)
-    curvature = torch.maximum(prior_variance - variance, 0.1 * prior_variance).clamp(min=1e-6)
+    curvature = torch.maximum(prior_variance - variance, 0.1 * prior_variance) + 1 / sharpness**2
     return (sharpness + (mean - prior_mean) / curvature).clamp(sharpness / 2, sharpness * 2).clamp(1e-2, 1e2)
 
 

@@ -1,4 +1,4 @@
-"""Evidence on every label from frozen features alone, each sample judged by a model that never saw its label."""
+"""Evidence on every label from frozen features, each judged by a model that never saw that label."""
 
 import math
 
@@ -33,14 +33,14 @@ def extract_features(passes: Passes, network: Network, samples: Samples) -> Feat
 
 
 def probe(features: FeatureFile, table: SampleTable, ranks: Ranks, weight: float = 1.0) -> Posterior:
-    """Fill the table with held-out evidence, worth `weight` epochs. Each round learns the last one's corrections."""
+    """Fill the table with evidence worth `weight` epochs. Each round learns the last one's corrections."""
     classes = table.class_count
     labels = SoftLabels(table.labels[:, None].long(), torch.ones(len(table), 1, device=ranks.device))
     sharpness = 4 * math.log(classes + 1)
     with _kernel_features(features, table, ranks) as lifted:
         ridge = Ridge(lifted, ranks, _KERNEL_PENALTY)
         for _ in range(_ROUNDS):
-            # One more class stands for images of no class. It starts empty, and gathers labels that nothing explains.
+            # One more class stands for no class. It starts empty, and gathers what nothing else explains.
             fit = ridge.fit(labels, classes + 1)
             sizes = (fit.shares * classes).clamp(min=1e-3)
             sizes[-1].clamp_(min=1)
@@ -68,7 +68,7 @@ def soft_labels(posterior: Posterior, class_count: int) -> SoftLabels:
 
 
 def _kernel_features(features: FeatureFile, table: SampleTable, ranks: Ranks) -> FeatureFile:
-    """Nystrom features of a Gaussian kernel on directions: a linear model on them also heeds near neighbours."""
+    """Nystrom features of a Gaussian kernel: a linear model on them also heeds near neighbours."""
     mean, _ = feature_mean(features, ranks)
     count = min(len(table), max(_LANDMARKS[0], min(4 * table.class_count, _LANDMARKS[1])))
     slot_of = torch.from_numpy(keyed_rng("landmarks").permutation(len(table))).to(ranks.device)

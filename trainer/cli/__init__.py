@@ -40,7 +40,8 @@ def build_parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     parsed = build_parser().parse_args(arguments)
     log = logging.getLogger("winnow")
-    log.handlers = [logging.StreamHandler(sys.stdout)]
+    console = logging.StreamHandler(sys.stdout)
+    log.addHandler(console)
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
@@ -50,4 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return error.exit_code if isinstance(error, WinnowError) else StorageError.exit_code
     except KeyboardInterrupt:
         return 130
+    finally:
+        log.removeHandler(console)
+        log.propagate = True
     return 0

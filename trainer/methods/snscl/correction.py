@@ -62,7 +62,7 @@ class MixtureCorrection(Correction):
         self.blend(rows, table.labels[rows], table.predicted[rows], self.weights(rows), share)
 
     def blend(self, rows: Tensor, labels: Tensor, predicted: Tensor, weights: Tensor, share: Tensor) -> None:
-        """Mix Equation 4, `weights` on the given label and the rest on the predicted one, into the average."""
+        """Mix in Equation 4: `weights` on the given label, and the rest on the predicted one."""
         soft = self.soft_labels
         to_other = torch.where(predicted == labels, 0.0, 1 - weights)
         soft.given[rows] = soft.given[rows].lerp(1 - to_other, share)

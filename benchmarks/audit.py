@@ -1,0 +1,146 @@
+"""The audit against cleanlab on the same frozen features, and the audit's memory on a million samples.
+
+python -m benchmarks.audit DATA [--model NAME] [--million]
+"""
+
+import argparse
+import resource
+import threading
+import time
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from cleanlab.filter import find_label_issues
+from numpy.typing import NDArray
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import f1_score
+from sklearn.model_selection import cross_val_predict
+from sklearn.preprocessing import scale
+
+from benchmarks.cases import CASES, case_parser, packed, print_table
+from trainer.audit.feature_file import FeatureFile
+from trainer.audit.probe import extract_features, probe
+from trainer.audit.scoring import score_detection
+from trainer.audit.verdicts import Verdicts, judge
+from trainer.data import RunData, load_data
+from trainer.defaults import derive_settings
+from trainer.job import build_setup
+from trainer.ranks import Ranks
+from trainer.recipe_files import load_recipe, with_settings
+from trainer.run_folder import Detection, RunFolder
+from trainer.table import SampleTable
+from trainer.telemetry.status import LiveStatus
+
+AUDITED = [
+    *(f"grocery-{noise}" for noise in ("clean", "sym40", "sym70", "asym30", "open")),
+    "cifar-aggre",
+    "cifar-worst",
+]
+REGULARISATIONS = (0.001, 0.01, 0.1)
+RANKS = Ranks.from_environment()
+
+
+class Comparison(NamedTuple):
+    ours: Detection
+    our_seconds: float
+    cleanlab_f1: float
+    cleanlab_flagged: float
+    cleanlab_seconds: float  # of its best regularisation alone
+
+
+def frozen_features(
+    case: str, settings: dict[str, object], arguments: argparse.Namespace
+) -> tuple[RunData, torch.Tensor]:
+    dataset = packed(CASES[case].data, arguments)
+    recipe = load_recipe(
+        settings={"data.path": str(dataset), "seed": arguments.seed, **CASES[case].noise, **settings}
+    )
+    data = load_data(recipe, RunFolder(arguments.work))
+    recipe = with_settings(recipe, derive_settings(recipe, data.train, RANKS))
+    images = case.partition("-")[0]  # the cases of one source differ only in their labels
+    cache = arguments.work / f"{images}-{recipe.model.name}-{recipe.data.image_size}.npy"
+    if not cache.exists():
+        setup = build_setup(recipe, data, RANKS, threading.Event(), LiveStatus())
+        network = setup.new_network().to(RANKS.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        with extract_features(setup.passes, network, data.train) as features:
+            np.save(cache, torch.cat([chunk for _, chunk in features]).cpu().numpy())
+    return data, torch.from_numpy(np.load(cache))
+
+
+def run_audit(features: FeatureFile, labels: torch.Tensor, classes: int) -> Verdicts:
+    table = SampleTable(labels, classes).to(RANKS.device)
+    probe(features, table, RANKS)
+    return judge(table, held_out=True)
+
+
+def run_cleanlab(
+    features: NDArray[np.float32], data: RunData, regularisation: float
+) -> tuple[float, float, float]:
+    started, labels = time.perf_counter(), data.train.label
+    model = LogisticRegression(C=regularisation, max_iter=300)
+    probabilities = cross_val_predict(model, scale(features), labels, cv=5, method="predict_proba")
+    flagged = find_label_issues(labels, probabilities, n_jobs=1)
+    seconds = time.perf_counter() - started
+    return f1_score(labels != data.truth, flagged, zero_division=0), flagged.mean(), seconds
+
+
+def compare(case: str, settings: dict[str, object], arguments: argparse.Namespace) -> Comparison:
+    data, features = frozen_features(case, settings, arguments)
+    started = time.perf_counter()
+    with FeatureFile(features.shape[1], RANKS.device) as file:
+        file.append(torch.arange(len(features), device=RANKS.device), features)
+        verdicts = run_audit(file, torch.tensor(data.train.label), len(data.classes))
+    seconds = time.perf_counter() - started
+    detection = score_detection(verdicts, data.train.label, data.truth)
+    assert detection
+    # cleanlab gets the regularisation that suits the truth best, which its users cannot know.
+    tries = [run_cleanlab(features.numpy(), data, regularisation) for regularisation in REGULARISATIONS]
+    return Comparison(detection, seconds, *max(tries, key=lambda found: (found[0], -found[1])))
+
+
+def print_comparisons(comparisons: dict[str, Comparison]) -> None:
+    rows = [
+        [
+            case,
+            f"{found.ours.f1:.3f}"
+            if found.ours.wrong
+            else f"{found.ours.flagged / found.ours.known:.1%} flagged",
+            f"{found.cleanlab_f1:.3f}" if found.ours.wrong else f"{found.cleanlab_flagged:.1%} flagged",
+            f"{found.our_seconds:.1f}",
+            f"{found.cleanlab_seconds:.1f}",
+            f"{found.ours.calibration_error:.3f}",
+        ]
+        for case, found in comparisons.items()
+    ]
+    print_table(["Case", "Audit F1", "cleanlab F1", "Audit s", "cleanlab s", "Calibration error"], rows)
+
+
+def print_million(samples: int = 1_000_000, classes: int = 1000, width: int = 384) -> None:
+    """Gaussian clusters with 30% wrong labels stand in for features."""
+    truth, centres = torch.randint(classes, (samples,)), torch.randn(classes, width)
+    labels = torch.where(torch.rand(samples) < 0.3, torch.randint(classes, (samples,)), truth)
+    with FeatureFile(width, RANKS.device) as file:
+        for rows in torch.arange(samples).split(10_000):
+            file.append(rows.to(RANKS.device), centres[truth[rows]] + 2 * torch.randn(len(rows), width))
+        started = time.perf_counter()
+        flagged = run_audit(file, labels, classes).verdict > 0
+    seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    f1 = f1_score((labels != truth).numpy(), flagged)
+    print(f"{samples:,} samples of {classes:,} classes: {seconds:.0f} s, peak {peak:.1f} GB, F1 {f1:.3f}")
+
+
+def main() -> None:
+    parser = case_parser(__doc__)
+    parser.add_argument("--model", help="default: the audit's own")
+    parser.add_argument("--million", action="store_true", help="measure only the million synthetic samples")
+    arguments = parser.parse_args()
+    if arguments.million:
+        print_million()
+        return
+    settings = {"audit_only": True, "model.name": arguments.model}
+    print_comparisons({case: compare(case, settings, arguments) for case in AUDITED})
+
+
+if __name__ == "__main__":
+    main()
