@@ -70,6 +70,18 @@ def test_right_labels_are_left_alone_however_little_the_features_say(spread):
     assert (verdicts_for(clusters(truth, spread), truth).verdict > 0).mean() < 0.02
 
 
+def test_clean_data_in_which_one_class_dominates_is_left_alone():
+    truth = np.r_[[0] * 760, np.arange(135) % 9 + 1]
+    assert verdicts_for(clusters(truth, 2.0), truth).clean_probability.mean() > 0.98
+
+
+def test_a_class_too_small_to_judge_is_trusted_by_verdict_and_probability_alike():
+    truth = np.arange(400) % 4
+    labels = np.r_[4, 5, 5, truth[3:]]  # they look just like the common classes
+    verdicts = verdicts_for(clusters(truth), labels)
+    assert not verdicts.verdict.any() and verdicts.clean_probability.min() > 0.5
+
+
 def test_a_rare_class_keeps_its_labels():
     truth = np.r_[np.arange(1000) % 4, [4] * 5]
     assert not verdicts_for(clusters(truth, 1.5), truth).verdict[truth == 4].any()
@@ -129,3 +141,12 @@ def test_duplicates_with_other_labels_and_in_the_test_split_are_listed(shapes_fo
         "train/blue/4.jpg": "shared_with_test",
         "test/blue/leak.jpg": "shared_with_test",
     }
+
+
+@pytest.mark.parametrize(
+    "settings", [{"model.name": "inception_v3"}, {"model.name": "test_vit", "data.start_size": 24}]
+)
+def test_a_size_that_the_model_cannot_take_is_refused_and_leaves_the_folder_free(shapes, tmp_path, settings):
+    with pytest.raises(WinnowError, match="cannot take images of"):
+        audit(shapes, tmp_path, settings=TINY | settings)
+    assert audit(shapes, tmp_path, settings=TINY).samples == 100

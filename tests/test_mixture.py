@@ -66,6 +66,17 @@ def test_losses_without_noise_flag_next_to_nothing(draw):
     assert flagged(losses, torch.arange(5000) % CLASSES).float().mean() < 0.01
 
 
+@pytest.mark.parametrize(("classes", "signal"), [(2, 1.8), (2, 1.0), (3, 2.0), (14, 2.5)])
+def test_an_honest_models_own_mistakes_are_not_noise(classes, signal):
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.arange(10_000) % classes
+    logits = signal * (
+        torch.randn(10_000, classes, generator=generator) + signal * torch.eye(classes)[labels]
+    )
+    losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+    assert flagged(losses, labels, classes).float().mean() < 0.01
+
+
 @pytest.mark.parametrize("rate", [0.02, 0.85])
 def test_a_nearly_empty_side_is_still_found(rate):
     losses, labels, wrong = losses_with_noise(rate=rate)

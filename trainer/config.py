@@ -29,8 +29,8 @@ class ModelSettings(Section):
     """Start from the model's published weights."""
     weights: str | None = None
     """A path or URL of those weights, for nodes without internet."""
-    frozen_stages: Annotated[int, Field(ge=0)] | None = None
-    """Early stages that are not trained; a ResNet has five, counting its stem. Derived."""
+    frozen_stages: Annotated[int, Field(ge=0)] = 0
+    """Early stages that are not trained; a ResNet has five, counting its stem."""
 
 
 class DataSettings(Section):

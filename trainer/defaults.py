@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from data_pipelines.index import Samples
 from trainer.config import Recipe
+from trainer.models import check_image_sizes
 from trainer.ranks import Ranks
 from trainer.recipe_files import flatten
 
@@ -33,8 +34,10 @@ def derive_settings(recipe: Recipe, train: Samples, ranks: Ranks) -> dict[str, A
     name = choose("model.name", _AUDIT_BACKBONE if recipe.audit_only else to_train)
     with torch.device("meta"):
         model: Any = timm.create_model(name)
-    choose("data.image_size", _image_size(train, model, ranks, smallest=112 if recipe.audit_only else 64))
-    choose("model.frozen_stages", 0)
+    size = choose(
+        "data.image_size", _image_size(train, model, ranks, smallest=112 if recipe.audit_only else 64)
+    )
+    check_image_sizes(name, [recipe.data.start_size, size] if recipe.data.start_size else [size])
 
     epochs = choose("epochs", _epochs(len(train)) * (1 if pretrained else 4))
     probed = recipe.method == "auto" and pretrained  # the probe takes the place of warm-up
@@ -64,5 +67,6 @@ def _image_size(train: Samples, model: Any, ranks: Ranks, smallest: int) -> int:
     """Pretrained filters need small images enlarged, but more than twice only costs time."""
     short_side = float(np.median(np.minimum(train.width, train.height)))
     wanted = np.clip(2 * short_side, smallest, 224 if ranks.on_gpu else 128)
+    wanted = max(wanted, model.pretrained_cfg.get("min_input_size", (0,))[-1])
     stride = getattr(getattr(model, "patch_embed", None), "patch_size", (32,))[0]
     return round(wanted / stride) * stride

@@ -34,9 +34,9 @@ class Gaussians(NamedTuple):
     def is_split(self, class_count: int) -> Tensor:
         """Whether these are two groups, not one skewed group, and the model disbelieves the second."""
         separation = (self.means[1] - self.means[0]) / self.variances.mean().sqrt()
-        worse_than_guessing = self.means[1] > math.log(class_count)
+        worse_than_guessing = self.means[1] > math.log(max(class_count, 8))
         is_apart = separation > torch.where(worse_than_guessing, 1.5, 2.0)
-        return is_apart & (self.means[1] > math.log(2)) & (self.weights[0] > _SMALLEST_CLEAN_SHARE)
+        return is_apart & (self.means[1] > math.log(3)) & (self.weights[0] > _SMALLEST_CLEAN_SHARE)
 
 
 def fit_gaussians(losses: Tensor) -> Gaussians:

@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -83,6 +84,21 @@ def _create(name: str, classes: int, image_size: int, **options: Any) -> nn.Modu
     return timm.create_model(name, num_classes=classes, **options)
 
 
+def check_image_sizes(name: str, sizes: Sequence[int]) -> None:
+    """Refuse sizes that the model cannot take. The last is the one that it is built for."""
+    with torch.device("meta"):
+        for size in sizes:
+            try:
+                _create(name, 2, sizes[-1]).eval()(torch.empty(1, 3, size, size))
+            except NotImplementedError:
+                return  # this model cannot be tried without real weights
+            except (AssertionError, RuntimeError, ValueError) as error:
+                raise WinnowError(
+                    f"{name} cannot take images of {size} px ({error}). "
+                    "Change data.image_size or data.start_size."
+                ) from error
+
+
 def build_network(settings: ModelSettings, classes: int, image_size: int) -> Network:
     name = resolved(settings.name)
     options: dict[str, Any] = {"pretrained": settings.pretrained}
@@ -112,7 +128,7 @@ def build_network(settings: ModelSettings, classes: int, image_size: int) -> Net
     if options["pretrained"]:
         # A short run never unlearns a head's random start. Not zero, so that two networks differ.
         nn.init.normal_(model.get_classifier().weight, std=0.002)
-    return Network(model, resolved(settings.frozen_stages))
+    return Network(model, settings.frozen_stages)
 
 
 def portable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

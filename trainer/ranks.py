@@ -61,6 +61,7 @@ class Ranks:
         timeout = timedelta(seconds=timeout_seconds)
         # DeepSpeed reduces gradients in a group of its own, which takes its timeout from these.
         dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
+        in_step = False
         try:
             dist.init_process_group(
                 "nccl" if self.on_gpu else "gloo",
@@ -70,6 +71,7 @@ class Ranks:
                 timeout=timeout,
             )
             yield
+            in_step = True
         except RuntimeError as error:
             # gloo's errors have no class of their own.
             if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
@@ -78,7 +80,8 @@ class Ranks:
                 ) from error
             raise
         finally:
-            if dist.is_initialized():
+            # NCCL would wait here for peers that are still in a collective, and hide this rank's error.
+            if dist.is_initialized() and (in_step or not self.on_gpu or self.world_size == 1):
                 dist.destroy_process_group()
 
     def sum(self, tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 from data_pipelines.storage import Location
 from trainer.audit.findings import Findings, sample_features
 from trainer.audit.frozen import audit_frozen
+from trainer.config import resolved
 from trainer.job import Job, run_job
 from trainer.loop import Trainer
 from trainer.methods import build_method
@@ -53,6 +54,8 @@ def _train(job: Job) -> Findings:
             *(recipe.epochs, recipe.batch_size, recipe.data.image_size, ranks.world_size, ranks.device.type),
             *("bf16" if passes.bf16 else "fp32", passes.loader.decoder.name),
         )
+        if recipe.method != "ce" and setup.is_warmup(resolved(recipe.epochs) - 1):
+            log.warning("Every epoch is warm-up, which is plain training. Lower warmup_epochs.")
     method = build_method(setup)
     trainer = Trainer(method, job.run, job.started)
     trainer.train()

@@ -1,5 +1,6 @@
 """The chance that an image of one class gets each label, for just the pairs that some sample raises."""
 
+import torch
 from torch import Tensor
 
 # The columns of a sample's scores and probabilities. Its candidates lie between GIVEN and REST.
@@ -48,7 +49,11 @@ class NoiseChannel:
 
 
 def totals(owners: Tensor, values: Tensor, size: int) -> Tensor:
-    return values.new_zeros(size).index_add_(0, owners.flatten(), values.flatten())
+    # fp32 would lose count at millions of samples.
+    sums = values.new_zeros(size, dtype=torch.float64).index_add_(
+        0, owners.flatten(), values.flatten().double()
+    )
+    return sums.to(values.dtype)
 
 
 def _excess(observed: Tensor, expected: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.audit.noise_channel import GIVEN, NAMED, NO_CLASS, REST, NoiseChannel, totals
+from trainer.audit.sparing import spare_hard_classes
 from trainer.table import SampleTable
 
 _ITERATIONS = 6
@@ -40,7 +41,7 @@ def infer_true_classes(table: SampleTable, held_out: bool) -> Posterior:
     if _beats_chance(classes[seen], scores[seen], table.class_count):
         known_rate = None if held_out else table.noise_rate()
         probabilities[seen], sharpness = _fit(classes[seen], scores[seen], table.class_count, known_rate)
-    return Posterior(classes, probabilities, sharpness)
+    return Posterior(classes, spare_hard_classes(probabilities, classes[:, GIVEN]), sharpness)
 
 
 def _candidates(table: SampleTable) -> tuple[Tensor, Tensor]:
@@ -131,9 +132,8 @@ def _first_guess(
     some = slice(None, None, -(-len(scores) // _GRID_SAMPLES))
     sharpnesses = torch.logspace(-3, 3, 19, base=2, device=scores.device)
     rates = max_rate * torch.linspace(0.05, 1, 20, device=scores.device)
-    given = (sharpnesses[:, None, None] * scores[some, :NO_CLASS] + bias[:NO_CLASS]).softmax(dim=2)[
-        ..., GIVEN
-    ]
+    logits = sharpnesses[:, None, None] * scores[some, :NO_CLASS] + bias[:NO_CLASS]
+    given = logits.softmax(dim=2)[..., GIVEN]
     flipped = (1 - given) * frequency[some] / (1 - frequency[some])
     fits, sharpest = given.lerp(flipped, rates[:, None, None]).log().sum(dim=2).max(dim=1)
     lowest = (fits >= fits.max() - _CLOSE_FIT).int().argmax()
