@@ -75,12 +75,6 @@ class SampleTable(nn.Module):
         """The mixture's chance that each label is right, from the latest losses."""
         return reliability(self.loss, self.labels.long(), self.class_count)
 
-    def noise_rate(self) -> Tensor:
-        """The share of wrong labels. Each estimate can miss some, so this is the highest."""
-        averaged = reliability(self.mean_loss, self.labels.long(), self.class_count)
-        by_mixture = 1 - torch.minimum(self.reliability().mean(), averaged.mean())
-        return torch.maximum(by_mixture, self.settled.probed_noise_rate)
-
     def record(
         self,
         rows: Tensor,

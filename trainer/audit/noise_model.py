@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trainer.audit.noise_channel import GIVEN, NAMED, NO_CLASS, REST, NoiseChannel, totals
 from trainer.audit.sparing import spare_hard_classes
+from trainer.mixture import reliability
 from trainer.table import SampleTable
 
 _ITERATIONS = 6
@@ -39,8 +40,7 @@ def infer_true_classes(table: SampleTable, held_out: bool) -> Posterior:
     probabilities[:, GIVEN] = 1  # a label is trusted unless there is evidence against it
     sharpness = 1.0
     if _beats_chance(classes[seen], scores[seen], table.class_count):
-        known_rate = None if held_out else table.noise_rate()
-        probabilities[seen], sharpness = _fit(classes[seen], scores[seen], table.class_count, known_rate)
+        probabilities[seen], sharpness = _fit(classes[seen], scores[seen], table, held_out)
     return Posterior(classes, spare_hard_classes(probabilities, classes[:, GIVEN]), sharpness)
 
 
@@ -72,9 +72,8 @@ def _beats_chance(classes: Tensor, scores: Tensor, class_count: int) -> bool:
     return bool((predicted == labels).sum() > expected + 3 * spread)
 
 
-def _fit(
-    classes: Tensor, scores: Tensor, class_count: int, known_rate: Tensor | None
-) -> tuple[Tensor, float]:
+def _fit(classes: Tensor, scores: Tensor, table: SampleTable, held_out: bool) -> tuple[Tensor, float]:
+    class_count = table.class_count
     # The last two entries belong to REST, which counts once for each class in it, and to NO_CLASS.
     bias = scores.new_zeros(class_count + 2)
     bias[REST] = scores.new_tensor(class_count - classes.shape[1]).log()
@@ -85,12 +84,13 @@ def _fit(
     best, position = scores[:, NAMED].topk(2, dim=1)
     margins, predicted = best[:, 0] - best[:, 1], position[:, 0]
     channel, face_value = NoiseChannel(classes, class_count), F.one_hot(predicted, scores.shape[1]).float()
-    if known_rate is None:
-        max_rate = _anchor_noise_rate(margins, predicted)
+    max_rate = _anchor_noise_rate(margins, predicted)
+    if held_out:
         frequency = channel.frequency[classes[:, GIVEN]]
         sharpness, rate = _first_guess(scores, bias[owners[0]], frequency, margins, max_rate)
     else:
-        rate = max_rate = torch.minimum(known_rate, (predicted != GIVEN).float().mean()).clamp(min=1e-3)
+        disagreement = (predicted != GIVEN).float().mean()
+        rate = max_rate = torch.minimum(_rate_in_training(table, max_rate), disagreement).clamp(min=1e-3)
         sharpness = scores.new_ones(())
     sharpest = _SUREST_MARGIN / margins.median().clamp(min=1e-3)
     sharpness = sharpness.clamp(max=sharpest)
@@ -108,7 +108,7 @@ def _fit(
         for _ in range(2):
             prior, posterior = prior_and_posterior()
             sharpness = _sharpen(sharpness, scores, prior, posterior).clamp(max=sharpest)
-            if known_rate is not None:
+            if not held_out:
                 lean[GIVEN] = _lean(lean[GIVEN], posterior[:, GIVEN], rate)
             bias = _rebalance(bias, owners, prior, posterior)
         likelihoods = channel.likelihoods(posterior, max_rate)
@@ -119,6 +119,15 @@ def _anchor_noise_rate(margins: Tensor, predicted: Tensor) -> Tensor:
     """How often labels disagree where the model is surest. Elsewhere the model may be at fault."""
     anchors = margins.topk(math.ceil(_ANCHOR_SHARE * len(margins))).indices
     return (predicted[anchors] != GIVEN).float().mean().clamp(1e-3, 0.9)
+
+
+def _rate_in_training(table: SampleTable, anchor_rate: Tensor) -> Tensor:
+    """Once labels are partly memorised, the likelihood no longer tells how many are wrong."""
+    averaged = reliability(table.mean_loss, table.labels.long(), table.class_count)
+    by_mixture = 1 - torch.minimum(table.reliability().mean(), averaged.mean())
+    probed = table.settled.probed_noise_rate
+    # The mixture also counts the model's own mistakes, so it overrules a probe only as far as anchors agree.
+    return torch.where(probed > 0, torch.maximum(probed, torch.minimum(by_mixture, anchor_rate)), by_mixture)
 
 
 def _first_guess(
