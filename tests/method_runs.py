@@ -1,6 +1,6 @@
 """Runs of the real loop on a one-layer network, without the audit and the report.
 
-As a script under torchrun, it trains every case on all ranks: method_runs.py DATA FOLDER
+As a script under a launcher, it trains every case on all ranks: method_runs.py DATA FOLDER
 """
 
 import sys

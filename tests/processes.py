@@ -19,6 +19,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from tests.loopback import loopback_store
 from tests.tiny import TINY, flags, weights
 from trainer.cli import main
 
@@ -67,22 +68,6 @@ def kill_tree(process):
         for each in (*process.children(recursive=True), process):
             with suppress(psutil.NoSuchProcess):
                 each.kill()
-
-
-def loopback_store():
-    """A meeting place for ranks, and the variables that lead to it. Their own would listen everywhere."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = torch.distributed.TCPStore(
-        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-    return store, {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Outside programs for the tests marked `servers`. `.ci/install-servers` installs them."""
 
+import importlib
 import os
 import shutil
 import subprocess
@@ -15,7 +16,16 @@ _SEARCH_PATH = os.pathsep.join([str(ROOT / ".servers" / "bin"), os.environ["PATH
 
 
 def unavailable(reason):
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def library(name):
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        return unavailable(f"{name} is missing: run make setup")
 
 
 def program(name):

@@ -14,6 +14,7 @@ from data_pipelines.pack import pack
 from data_pipelines.sources.table import read_labels
 from data_pipelines.tables import read_parquet
 from tests.fake_runs import FORMULA, make_dataset, make_run
+from tests.servers import library
 from trainer.audit.report.label_table import LabelTable
 from trainer.cli import main
 from trainer.export import export
@@ -174,8 +175,8 @@ def test_plain_timm_loads_the_default_export(tmp_path, dataset, name, arguments)
 
 
 def test_onnx_agrees_with_torch_at_any_batch_size(tmp_path, dataset):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    pytest.importorskip("onnxscript")
+    onnxruntime = library("onnxruntime")
+    library("onnxscript")
     run = trained_run(tmp_path / "run", dataset)
     (file,) = export(run, onnx=tmp_path / "out" / "model.onnx")
     assert list(file.parent.iterdir()) == [file]
@@ -190,6 +191,6 @@ def test_onnx_agrees_with_torch_at_any_batch_size(tmp_path, dataset):
 def test_a_missing_onnx_extra_is_named_and_nothing_is_written(tmp_path, dataset, monkeypatch):
     run = trained_run(tmp_path / "run", dataset)
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(WinnowError, match=r"\[onnx\]"):
+    with pytest.raises(WinnowError, match="pip install onnx onnxscript"):
         export(run, labels=tmp_path / "fixed.csv", onnx=tmp_path / "model.onnx")
     assert not (tmp_path / "fixed.csv").exists()

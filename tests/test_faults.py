@@ -5,6 +5,7 @@ import random
 import shutil
 import threading
 from dataclasses import dataclass
+from datetime import timedelta
 from signal import SIGKILL, SIGSTOP, SIGTERM
 
 import pyarrow.parquet as pq
@@ -120,9 +121,18 @@ def test_when_a_rank_dies_the_other_exits_and_the_job_resumes(jobs, unbroken, dy
     assert_same_model(jobs.out, unbroken(2))
 
 
+def shorten_the_timeout(*_):
+    """Once every group is seen to have the set time. So short a time would not cover a slow start."""
+    groups = torch.distributed.distributed_c10d
+    for group in groups._world.pg_map:
+        assert group._get_backend(torch.device("cpu")).options._timeout == timedelta(seconds=500)
+        groups._set_pg_timeout(timedelta(seconds=3), group)
+
+
 def test_a_silent_peer_is_given_up_after_the_set_time(jobs):
     """As when a node loses power: no connection is closed."""
-    job = jobs.start(Before(STEP, 3, Raise(SIGSTOP), 1), ranks=2, settings={"runtime.timeout_seconds": 5})
+    faults = Before(STEP, 3, shorten_the_timeout, 0), Before(STEP, 3, Raise(SIGSTOP), 1)
+    job = jobs.start(*faults, ranks=2, settings={"runtime.timeout_seconds": 500})
     assert job.exit_code(0) == PEER_LOST, job.output()
     assert "lost a peer" in job.output(0)
 

@@ -6,7 +6,8 @@ import signal
 import psutil
 import pytest
 
-from tests.processes import PATIENCE, assert_same_model, checkpoint_names, kill_tree, loopback_store, wait_for
+from tests.loopback import loopback_store
+from tests.processes import PATIENCE, assert_same_model, checkpoint_names, kill_tree, wait_for
 from tests.servers import program, require_root
 from tests.tiny import BIN, train_command
 from trainer.stopping import is_alive

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from data_pipelines.decoders import make_decoder
+from tests.servers import library
 from tests.tiny import TINY, crops_by_pillow, run, smooth_photographs, train_command
 from trainer.api import audit, predict, train
 from trainer.engine import Engine
@@ -21,7 +22,7 @@ LEARNS = TINY | {"epochs": 8, "warmup_epochs": 2}
 
 @pytest.mark.parametrize("name", ["dali", "torchvision"])
 def test_gpu_decoders_show_what_pillow_shows(name):
-    pytest.importorskip("nvidia.dali" if name == "dali" else "torchvision")
+    library("nvidia.dali" if name == "dali" else "torchvision")
     images, boxes = smooth_photographs()
     decoded = make_decoder(name, torch.device("cuda", 0), 2)(images, boxes, 48)
     assert decoded.is_cuda

@@ -9,6 +9,7 @@ from PIL import Image, ImageCms, ImageOps
 
 from data_pipelines.images import UnusableImage, prepare_image
 from tests.miniatures import encode
+from tests.servers import library
 
 
 def quadrants(size=(96, 64)):
@@ -150,7 +151,7 @@ def decode_with_torchvision(contents):
 
 
 def decode_with_dali(contents):
-    dali = pytest.importorskip("nvidia.dali")
+    dali = library("nvidia.dali")
     batch = [np.frombuffer(content, np.uint8) for content in contents]
     with dali.Pipeline(len(batch), 1, device_id=None, prefetch_queue_depth=1) as pipeline:
         pipeline.set_outputs(dali.fn.decoders.image(dali.fn.external_source(lambda: batch)))

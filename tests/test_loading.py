@@ -17,13 +17,14 @@ from data_pipelines.order import shuffled_plan
 from data_pipelines.randomness import keyed_rng
 from data_pipelines.reader import ShardReader
 from data_pipelines.views import CENTRAL, Framing
+from tests.servers import library
 from tests.tiny import CPU, crops_by_pillow, smooth_photographs
 
 
 @pytest.mark.parametrize("name", ["dali", "torchvision"])
 @pytest.mark.parametrize("size", [48, 160])
 def test_decoders_show_what_pillow_shows(name, size):
-    pytest.importorskip("nvidia.dali" if name == "dali" else "torchvision")
+    library("nvidia.dali" if name == "dali" else "torchvision")
     images, boxes = smooth_photographs()
     decoded = make_decoder(name, CPU, 2)(images, boxes, size)
     assert (decoded.float() - crops_by_pillow(images, boxes, size)).abs().mean(dim=(2, 3, 4)).max() < 1

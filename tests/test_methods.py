@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from data_pipelines.errors import WinnowError
 from data_pipelines.pack import pack
 from tests.method_runs import ANY_SPLIT, FULL_CASES, NAMES, PLAIN_CASES, SETTINGS, train_case
-from tests.tiny import BIN, ROOT, run, weights, write_shapes
+from tests.tiny import ROOT, launcher, run, weights, write_shapes
 from trainer.engine import Objective
 from trainer.methods import METHODS
 from trainer.methods.meta_learner import decode_trusted
@@ -139,8 +139,7 @@ def test_a_step_never_waits_for_the_device_and_its_forward_pass_is_one_graph(cas
 @pytest.fixture(scope="module")
 def two_ranks(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two_ranks")
-    launcher = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    result = run([*launcher, "-m", "tests.method_runs", str(data), folder], cwd=ROOT)
+    result = run([*launcher(2), "-m", "tests.method_runs", str(data), folder], cwd=ROOT)
     assert result.returncode == 0, result.stderr
     return lambda case, rank: safetensors.torch.load_file(folder / f"{case}.{rank}")
 

@@ -167,7 +167,7 @@ def test_storage_that_stays_away_stops_the_run_with_its_checkpoint_intact(
 @pytest.mark.servers
 def test_a_second_job_is_refused_but_a_killed_one_needs_no_clean_up(jobs, unbroken, out, tmp_path):
     gate = Gate(tmp_path / "gate")
-    first = jobs.start(Before(STEP, 10, gate), Before(STEP, 11, Raise(SIGKILL)), QUICK_LEASE, out=out)
+    first = jobs.start(Before(STEP, 10, gate), Before(STEP, 11, Raise(SIGKILL)), out=out)
     gate.wait(first)
     assert "Another job is writing" in jobs.start(out=out).expect(73)
     gate.open()

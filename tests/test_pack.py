@@ -16,6 +16,7 @@ from data_pipelines.errors import WinnowError
 from data_pipelines.index import Dataset
 from data_pipelines.pack import pack
 from tests.miniatures import class_folders, picture, rejected, shown_class, stored, write
+from tests.servers import library
 
 # Without a `__main__` guard, as users' scripts are.
 SCRIPT = """
@@ -68,12 +69,12 @@ def test_webdataset_and_dali_open_our_shards(tmp_path, source):
     dataset = pack(source, tmp_path / "out")
     shards = [str(tmp_path / "out" / shard.name) for shard in dataset.manifest.shards]
     labels = dataset.samples().label.tolist()
-    read = list(pytest.importorskip("webdataset").WebDataset(shards, shardshuffle=False))
+    read = list(library("webdataset").WebDataset(shards, shardshuffle=False))
     assert (
         [shown_class(sample["jpg"]) for sample in read] == [int(sample["cls"]) for sample in read] == labels
     )
 
-    dali = pytest.importorskip("nvidia.dali")
+    dali = library("nvidia.dali")
     with dali.Pipeline(len(labels), 1, device_id=None) as pipeline:
         pipeline.set_outputs(*dali.fn.readers.webdataset(paths=shards, ext=["jpg", "cls"]))
     images, classes = ([np.array(item).tobytes() for item in output] for output in pipeline.run())

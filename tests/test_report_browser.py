@@ -1,4 +1,4 @@
-"""The report as a reviewer uses it, in headless Chromium."""
+"""The report as a person uses it, in headless Chromium."""
 
 import json
 import shutil
@@ -7,12 +7,12 @@ import pytest
 
 from data_pipelines.tables import read_parquet
 from tests.fake_runs import AWKWARD_CLASSES, MARKUP, make_dataset, make_run
+from tests.servers import library, unavailable
 from trainer.audit.report import report
 from trainer.export import export
 
-playwright = pytest.importorskip("playwright.sync_api")
+playwright = library("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on PATH")
 
 OFFLINE_FLAGS = [
     "--disable-background-networking",
@@ -20,11 +20,14 @@ OFFLINE_FLAGS = [
     "--disable-sync",
     "--no-first-run",
     "--disable-quic",
+    "--host-resolver-rules=MAP * ~NOTFOUND",
 ]
 
 
 @pytest.fixture(scope="module")
 def browser():
+    if not CHROMIUM:
+        unavailable("Chromium is not on PATH")
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=CHROMIUM, args=OFFLINE_FLAGS)
 

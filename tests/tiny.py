@@ -60,12 +60,13 @@ def flags(settings):
     return [part for key, value in settings.items() for part in ("--set", f"{key}={text(value)}")]
 
 
+def launcher(ranks):
+    return [sys.executable, *([ROOT / "tests" / "loopback.py", str(ranks)] if ranks > 1 else [])]
+
+
 def train_command(data, out, method="ce+snscl", settings=None, ranks=1):
-    launcher = [sys.executable]
-    if ranks > 1:
-        launcher = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     arguments = ["--data", data, "--out", out, "--method", method, *flags(TINY | (settings or {}))]
-    return [str(part) for part in (*launcher, ROOT / "launch" / "train.py", *arguments)]
+    return [str(part) for part in (*launcher(ranks), ROOT / "launch" / "train.py", *arguments)]
 
 
 def run(command, **options):
