@@ -3,6 +3,19 @@
 import importlib
 from types import ModuleType
 
+# Named one by one: the index's package called `winnow` is not this project.
+EXTRA_PACKAGES = {
+    "cloud": "aiohttp gcsfs s3fs",
+    "dali-cuda13": "'nvidia-dali-cuda130>=2.4'",
+    "onnx": "onnx onnxscript",
+}
+_PATH_MISTAKES: dict[type[OSError], str] = {
+    FileNotFoundError: "does not exist",
+    IsADirectoryError: "is a folder, where a file is needed",
+    NotADirectoryError: "leads through a file, where a folder is needed",
+    FileExistsError: "is a file, where a folder is needed",
+}
+
 
 class WinnowError(Exception):
     """A mistake in the input. The message names the cause and the remedy; trying again cannot help."""
@@ -16,11 +29,16 @@ class StorageError(WinnowError):
     exit_code = 74
 
 
+def path_mistake(error: OSError) -> WinnowError | None:
+    """A plain sentence if the path is at fault, and None if the storage is."""
+    if (cause := _PATH_MISTAKES.get(type(error))) is None:
+        return None
+    return WinnowError(f"{error.filename2 or error.filename or error} {cause}. Check the path.")
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise WinnowError(
-            f"{module} is not installed. In Winnow's checkout, run: pip install '.[{extra}]'"
-        ) from error
+        raise WinnowError(f"{module} is not installed. Run: pip install {EXTRA_PACKAGES[extra]}") from error

@@ -1,9 +1,11 @@
 """Everything that a pack was given, as one checked table in the order it will be stored."""
 
 import os
+import re
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import islice
 
 import numpy as np
@@ -75,8 +77,9 @@ def list_sources(sources: Sources, spool: Spool) -> Listing:
                 rejected.append((entry.key, printable(problem)))
                 continue
             if entry.split == "train" and len(roots) < 2 and not entry.key.startswith("/"):
-                root = entry.file.removesuffix(f"/{entry.key}")
-                roots.add(None if root == entry.file else root)
+                whole = printable(entry.file)  # as the key is
+                root = whole.removesuffix(f"/{entry.key}")
+                roots.add(None if root == whole else root)
             label, truth = names.number(entry, sources[role])
             split, file = SPLITS.index(entry.split), os.fsencode(entry.file)
             yield entry.key, split, label, truth, file, entry.offset, size, entry.in_place
@@ -114,6 +117,11 @@ def _in_storage_order(rows: pa.Table) -> pa.Table:
     return rows.take(order)
 
 
+def _meaning(label: str) -> str | Decimal:
+    """What two spellings of one label share: Cat and cat, or 1 and 1.0."""
+    return Decimal(label) if re.fullmatch(r"[-+]?\d+(\.\d+)?", label) else label.casefold()
+
+
 class _Names:
     """Numbers labels as they stream past, and decides the classes once all have been seen."""
 
@@ -141,12 +149,13 @@ class _Names:
         classes = list(main.classes) or sorted(
             self._trained, key=lambda name: (int(name) if are_numbers else 0, name)
         )
-        known, spellings = set(classes), dict[str, str]()
+        known, spellings = set(classes), dict[str | Decimal, str]()
         for name, place in self._first_use.items():
-            if (other := spellings.setdefault(name.casefold(), name)) != name:
+            if (other := spellings.setdefault(_meaning(name), name)) != name:
+                how = "differ only in case" if isinstance(_meaning(name), str) else "are the same number"
                 raise WinnowError(
-                    f"The labels '{other}' ({self._first_use[other]}) and '{name}' ({place}) differ only in "
-                    "case. Spell them alike, or rename one if they are two classes."
+                    f"The labels '{other}' ({self._first_use[other]}) and '{name}' ({place}) {how}. "
+                    "Spell them alike, or rename one if they are two classes."
                 )
         if len(classes) < 2:
             raise WinnowError(
@@ -162,10 +171,14 @@ class _Names:
         return classes
 
     def renumber(self, rows: pa.Table, classes: list[str]) -> pa.Table:
-        by_name = {name.casefold(): number for number, name in enumerate(classes)}
-        final = np.array([by_name.get(name.casefold(), TRUTH_NO_CLASS) for name in self._numbers], np.int32)
-        for column in ("label", "truth"):
-            numbers = rows[column].to_numpy()
-            renumbered = np.where(numbers < 0, numbers, final[numbers.clip(0)])
-            rows = rows.set_column(_SCHEMA.get_field_index(column), column, [renumbered])
-        return rows
+        by_name = {_meaning(name): number for number, name in enumerate(classes)}
+        final = np.array([by_name.get(_meaning(name), TRUTH_NO_CLASS) for name in self._numbers], np.int32)
+        return renumbered(rows, final)
+
+
+def renumbered(rows: pa.Table, new_numbers: np.ndarray) -> pa.Table:
+    for column in ("label", "truth"):
+        numbers = rows[column].to_numpy()
+        changed = np.where(numbers < 0, numbers, new_numbers[numbers.clip(0)])
+        rows = rows.set_column(rows.schema.get_field_index(column), column, [changed])
+    return rows

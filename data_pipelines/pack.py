@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -20,20 +21,22 @@ from xxhash import xxh3_64_hexdigest
 
 from data_pipelines.errors import WinnowError
 from data_pipelines.fingerprints import SourceStamp, fingerprint_rows, stamp_sources
+from data_pipelines.images import looks_like_image
 from data_pipelines.index import (
     INDEX_FILE,
     INDEX_SCHEMA,
     MANIFEST_FILE,
     SPLITS,
+    TRUTH_NO_CLASS,
     Dataset,
     Manifest,
     Shard,
     Split,
 )
-from data_pipelines.listing import Listing, Sources, list_sources, no_images_error
+from data_pipelines.listing import Listing, Sources, chosen_entries, list_sources, no_images_error, renumbered
 from data_pipelines.pack_folder import REJECTED_FILE, PackFolder, shard_name
 from data_pipelines.shard_writer import Examined, Row, build_shard, examine, input_digest
-from data_pipelines.sources.base import Columns, Spool
+from data_pipelines.sources.base import Columns, Source, Spool
 from data_pipelines.sources.detect import open_source
 from data_pipelines.storage import Location, locate, with_retries, write_file
 from data_pipelines.tables import write_csv, write_parquet
@@ -46,6 +49,7 @@ _ROWS_PER_TASK = 8
 _TASKS_AHEAD_PER_WORKER = 4
 # Each thread may hold one huge decoded image, and more than this only queue for the interpreter lock.
 _MAX_DEFAULT_WORKERS = 16
+_CLASSES_SHOWN = 5
 
 log = logging.getLogger("winnow")
 
@@ -88,18 +92,49 @@ def pack(
 
     folder = PackFolder(out)
     folder.refuse_other_files()
-    stamp = stamp_sources(sources, options=(short_side, label_column, truth_column))
+    options = short_side, label_column, truth_column
+    stamp = stamp_sources(sources, options)
     if not folder.is_finished():
         with folder.locked():
             if not folder.is_finished():
                 _pack(sources, stamp, folder, short_side, workers)
     dataset = Dataset(out)
-    if not _was_made_from(dataset, sources, stamp, workers):
-        raise WinnowError(
-            f"{out} was packed from another source or with other options, or {source} has changed since. "
-            f"Nothing was overwritten. Pack into a new folder, or delete {out} first."
-        )
-    return dataset
+    if _was_made_from(dataset, sources, stamp, workers):
+        return dataset
+    packed = set(dataset.keys.to_pylist())
+    known = packed | folder.rejected_keys()
+    sources = {role: _without_strays(each, known) for role, each in sources.items()}
+    trimmed = stamp_sources(sources, options)
+    if trimmed != stamp and _was_made_from(dataset, sources, trimmed, workers):
+        return dataset
+    raise WinnowError(
+        f"{out} was packed from another source or with other options, or {source} has changed since"
+        f"{_a_difference(sources, packed, known)}. "
+        f"Nothing was overwritten. Pack into a new folder, or delete {out} first."
+    )
+
+
+def _without_strays(source: Source, known: set[str]) -> Source:
+    """A new file that is no image would only be rejected, so it changes nothing."""
+    if source.archives:
+        return source
+    return replace(
+        source,
+        entries=lambda spool: (
+            entry for entry in source.entries(spool) if entry.key in known or looks_like_image(entry.file)
+        ),
+    )
+
+
+def _a_difference(sources: Sources, packed: set[str], known: set[str]) -> str:
+    if any(source.archives for source in sources.values()):
+        return ""
+    spool = Spool(Path(os.devnull))
+    keys = {entry.key for role in sources for entry in chosen_entries(sources, role, spool)}
+    for changed, how in ((keys - known, "new"), (packed - keys, "gone"), (known - keys, "gone")):
+        if changed:
+            return f" ({min(changed)} is {how})"
+    return ""
 
 
 def _usable_cores() -> int:
@@ -124,6 +159,9 @@ def _pack(sources: Sources, stamp: SourceStamp, folder: PackFolder, short_side: 
     with tempfile.TemporaryDirectory() as elsewhere:
         scratch = folder.begin() or Path(elsewhere)
         listing = list_sources(sources, Spool(scratch / "spool"))
+        for source in sources.values():
+            for guess in source.guesses:
+                log.info(guess)
         parts = list(_plan_shards(listing.rows, short_side))
         attempt = xxh3_64_hexdigest(repr((stamp, parts)).encode())
         outcomes = _write_shards(listing.rows, parts, attempt, folder, short_side, workers)
@@ -139,13 +177,14 @@ def _pack(sources: Sources, stamp: SourceStamp, folder: PackFolder, short_side: 
     for split, source in sources.items():
         if split not in counts:
             raise no_images_error(source, split, undecodable)
+    classes, index = _without_empty_classes(listing.classes, index, sources["train"], folder)
     content = fingerprint_rows(listing.classes, listing.rows, outcomes["source_digest"].to_numpy())
     manifest = Manifest(
-        classes=listing.classes,
+        classes=classes,
         shards=[_describe_shard(folder, name) for name in shard_names],
         samples=counts,
         short_side=short_side if pc.any(outcomes["shrunk"]).as_py() else None,
-        fingerprint=fingerprint_rows(listing.classes, index, index["digest"].to_numpy()),
+        fingerprint=fingerprint_rows(classes, index, index["digest"].to_numpy()),
         root=listing.root,
         source_fingerprint="-".join((*stamp, content)),
     )
@@ -241,6 +280,25 @@ def _build_index(listing: Listing, parts: list[_Part], outcomes: pa.Table) -> tu
     return named.select(INDEX_SCHEMA.names).cast(INDEX_SCHEMA), names
 
 
+def _without_empty_classes(
+    classes: list[str], index: pa.Table, main: Source, folder: PackFolder
+) -> tuple[list[str], pa.Table]:
+    """Only decoding shows that none of a label's files is an image. A published list of classes stays."""
+    labels = index["label"].to_numpy()
+    trained = np.unique(labels[pc.equal(index["split"], "train").to_numpy()])
+    if main.classes or len(trained) == len(classes):
+        return classes, index
+    numbers = np.full(len(classes), TRUTH_NO_CLASS, np.int32)
+    numbers[trained] = np.arange(len(trained))
+    needed = labels[numbers[labels] < 0]
+    if len(needed) or len(trained) < 2:
+        name = classes[needed[0] if len(needed) else numbers.argmin()]
+        raise WinnowError(
+            f"No training image of the class '{name}' can be read. See {folder.path / REJECTED_FILE}"
+        )
+    return [classes[number] for number in trained], renumbered(index, numbers)
+
+
 def _describe_shard(folder: PackFolder, name: str) -> Shard:
     path = locate(name) if "/" in name else folder.path / name
     return Shard(name=name, size=with_retries(path, path.stat).st_size)
@@ -248,7 +306,9 @@ def _describe_shard(folder: PackFolder, name: str) -> Shard:
 
 def _report(manifest: Manifest, rejected: Iterable[tuple[str, str]], folder: PackFolder) -> None:
     sizes = ", ".join(f"{count:,} {split}" for split, count in manifest.samples.items())
-    log.info("Packed %s images of %d classes.", sizes, len(manifest.classes))
+    classes = manifest.classes
+    names = ", ".join(classes[:_CLASSES_SHOWN]) + (", ..." if len(classes) > _CLASSES_SHOWN else "")
+    log.info("Packed %s images of %d classes: %s", sizes, len(classes), names)
     reasons = Counter(reason.partition(":")[0] for _, reason in rejected)
     if not reasons:
         log.info("Rejected inputs: 0")

@@ -1,5 +1,7 @@
 """The folder that a pack writes to: whose it is, who may write, and how far an earlier try got."""
 
+import csv
+import io
 import logging
 import re
 import tempfile
@@ -19,11 +21,12 @@ from data_pipelines.storage import (
     is_local,
     list_names,
     locate,
+    read_file,
     remove_file,
     with_retries,
     write_file,
 )
-from data_pipelines.tables import read_parquet, write_parquet
+from data_pipelines.tables import read_parquet, unescape_cell, write_parquet
 
 PROGRESS_FOLDER = ".packing"
 REJECTED_FILE = "rejected.csv"
@@ -44,6 +47,11 @@ class PackFolder:
 
     def is_finished(self) -> bool:
         return exists(self.path / MANIFEST_FILE)
+
+    def rejected_keys(self) -> set[str]:
+        path = self.path / REJECTED_FILE
+        text = read_file(path).decode(errors="replace") if exists(path) else ""
+        return {unescape_cell(row[0]) for row in list(csv.reader(io.StringIO(text, newline="")))[1:] if row}
 
     def refuse_other_files(self) -> None:
         if is_local(self.path) and self.path.is_file():

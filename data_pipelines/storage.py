@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import tenacity
 from upath import UPath
 
-from data_pipelines.errors import StorageError, WinnowError, import_extra
+from data_pipelines.errors import StorageError, WinnowError, import_extra, path_mistake
 
 Location = str | os.PathLike[str] | UPath
 T = TypeVar("T")
@@ -155,4 +155,4 @@ def write_file(path: UPath, content: bytes) -> None:
     except OSError as error:
         if partial.is_file():
             partial.unlink()
-        raise StorageError(f"Could not write {path}: {error.strerror}.") from error
+        raise path_mistake(error) or StorageError(f"Could not write {path}: {error.strerror}.") from error

@@ -10,8 +10,9 @@ from upath import UPath
 
 from data_pipelines.storage import read_file, write_file
 
-# Spreadsheets run cells that start with one of these. The apostrophe is here so that escaping can be undone.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+# Spreadsheets run cells that start with one of these. The apostrophe is here so that escaping can be undone,
+# and the space because readers skip it.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'", " ")
 
 
 def read_parquet(path: UPath, columns: list[str] | None = None) -> pa.Table:

@@ -37,7 +37,8 @@ def test_the_wheel_and_a_git_url_each_run_the_main_job(shapes_folder, tmp_path):
             assert "Warning" not in trained.stderr
             assert "<script" in (tmp_path / name / "report.html").read_text()
             assert (
-                "pip install '.[onnx]'" in run(winnow, "export", name, "--onnx", "a.onnx", check=False).stderr
+                "pip install onnx onnxscript"
+                in run(winnow, "export", name, "--onnx", "a.onnx", check=False).stderr
             )
             run(pip, "uninstall", "--yes", "winnow")
     finally:

@@ -154,7 +154,7 @@ def test_a_runs_label_table_needs_its_column_named(tmp_path):
         "verdict": ["mislabeled"],
     }
     pq.write_table(pa.table(columns), tmp_path / "labels.parquet")
-    with pytest.raises(WinnowError, match="given_label, suggested_label"):
+    with pytest.raises(WinnowError, match=r"given_label, suggested_label.*winnow export"):
         read_labels(tmp_path / "labels.parquet")
     assert read_labels(tmp_path / "labels.parquet", "suggested_label") == {"a.jpg": "dog"}
 

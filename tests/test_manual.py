@@ -5,6 +5,7 @@ import shlex
 import shutil
 
 import pytest
+import yaml
 
 from tests.tiny import ROOT
 from trainer import train
@@ -31,11 +32,22 @@ def test_the_commands_run(photos, page, tmp_path):
     if page == "docs/report.md":
         for out in ("run", "runs/ce", "runs/auto"):
             train.train("photos", out)
-    lines = [line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("winnow ")]
+    lines = [
+        line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("winnow ")
+    ]
     assert lines
     for line in lines:
         line = line.replace("--decisions decisions-run.json", "")  # a browser writes that file
         assert main(shlex.split(line, comments=True)[1:]) == 0, line
+
+
+def test_the_cluster_commands_print_jobs(capsys):
+    page = (ROOT / "docs/cluster.md").read_text().replace("\\\n", "")
+    commands = re.findall(r"^ +winnow (k8s [^|\n]*)", page, re.MULTILINE)
+    assert len(commands) >= 3
+    for command in commands:
+        assert main(shlex.split(command)) == 0, command
+        assert "Job" in [each["kind"] for each in yaml.safe_load_all(capsys.readouterr().out)]
 
 
 def test_the_python_example_runs(photos, tmp_path):

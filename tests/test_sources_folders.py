@@ -67,7 +67,7 @@ def test_train_may_be_a_vehicle(tmp_path):
 def test_output_inside_the_source_is_no_class(tmp_path):
     source = class_folders(tmp_path, count=6)
     first = pack(source, source / "run/dataset").manifest
-    for name in ("config.json", "metrics.jsonl", "report.html"):
+    for name in ("config.json", "run.json", "report.html"):
         write(source / "run" / name, b"{}")
     write(source / "run/plot.png", picture(0))
     write(source / "predictions.csv", b"key,label")

@@ -1,7 +1,10 @@
 """The samples of a run: packed if need be, then relabelled and made noisy as the recipe asks."""
 
+import logging
 import math
 from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -24,12 +27,18 @@ from data_pipelines.noise import confusion_map, corrupt
 from data_pipelines.pack import pack
 from data_pipelines.randomness import keyed_rng
 from data_pipelines.reader import ShardReader
+from data_pipelines.sources.base import Columns
+from data_pipelines.sources.detect import open_source
+from data_pipelines.sources.folders import holds_images_at_any_depth
 from data_pipelines.sources.table import read_labels
-from data_pipelines.storage import exists, locate
+from data_pipelines.storage import exists, is_local, locate
 from trainer.config import DataSettings, NoiseSettings, Recipe
+from trainer.ranks import Ranks
 from trainer.run_folder import RunFolder
 
 _USUAL_SHORT_SIDE = 256
+
+log = logging.getLogger("winnow")
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,24 @@ def require_data(settings: DataSettings) -> None:
             f"There is no data at {locate(settings.path)}. Put this there, or name its place with --data:\n"
             f"{settings.layout}"
         )
+
+
+def check_inputs(settings: DataSettings, run: RunFolder) -> None:
+    """What can be said of the data and the labels without packing anything."""
+    source = str(settings.path)
+    _refuse_run_among_images(source, run)
+    if not exists(locate(source) / MANIFEST_FILE):
+        open_source(source, Columns())
+    if settings.labels:
+        read_labels(settings.labels)
+
+
+def _refuse_run_among_images(source: str, run: RunFolder) -> None:
+    """Sources are read without Winnow's own folders, so a run would hide the images beside it."""
+    data, out = locate(source), run.path
+    is_inside = is_local(out) and out.is_relative_to(data) and out.is_dir()
+    if out == data or (is_inside and holds_images_at_any_depth(Path(str(out)))):
+        raise WinnowError(f"{out} holds the data. Give --out a folder of its own, such as {out / 'run'}")
 
 
 def damage_limit(samples: int, settings: DataSettings) -> float:
@@ -97,6 +124,7 @@ def load_data(recipe: Recipe, run: RunFolder) -> RunData:
 
 def _open_or_pack(settings: DataSettings, run: RunFolder) -> Dataset:
     source = str(settings.path)
+    _refuse_run_among_images(source, run)
     if exists(locate(source) / MANIFEST_FILE):
         dataset = Dataset(source)
     else:
@@ -112,7 +140,10 @@ def _open_or_pack(settings: DataSettings, run: RunFolder) -> Dataset:
 
 
 def _relabel(train: Samples, dataset: Dataset, table: str) -> Samples:
-    labels = read_labels(table)
+    all_keys = cache(lambda: set(dataset.keys.to_pylist()))  # only oddly spelled cells need it
+    labels = read_labels(table, is_key=lambda cell: cell in all_keys())
+    if not labels:
+        raise WinnowError(f"{table} has no rows. Add a key and a label for each image to change.")
     numbers: dict[str | None, int] = {name: number for number, name in enumerate(dataset.manifest.classes)}
     numbers[None] = -1
     keys = pa.array(labels.keys(), pa.large_string())
@@ -127,6 +158,13 @@ def _relabel(train: Samples, dataset: Dataset, table: str) -> Samples:
     listed = pc.index_in(dataset.keys.take(train.id), keys).fill_null(-1).to_numpy()
     new_labels = np.array([numbers[name] for name in labels.values()], dtype=np.int32)
     label = np.where(listed >= 0, new_labels[listed], train.label)
+    if Ranks.from_environment().is_leader:
+        changed, dropped = ((label != train.label) & (label >= 0)).sum(), (label < 0).sum()
+        log.info("%s changes %d training labels and drops %d images.", table, changed, dropped)
+        if ignored := len(labels) - (listed >= 0).sum():
+            log.warning(
+                "Ignored %d of its rows: --labels leaves val, test and trusted images alone.", ignored
+            )
     # "Wrong" was said of the old label.
     truth = np.where((train.truth == TRUTH_OTHER) & (label != train.label), TRUTH_UNKNOWN, train.truth)
     return replace(train, label=label, truth=truth)[label >= 0]

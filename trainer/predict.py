@@ -11,7 +11,9 @@ from tqdm import tqdm
 from data_pipelines.decoders import make_decoder
 from data_pipelines.errors import WinnowError
 from data_pipelines.images import PreparedImage, UnusableImage, prepare_image
+from data_pipelines.index import MANIFEST_FILE
 from data_pipelines.prefetch import map_ahead
+from data_pipelines.sources import table
 from data_pipelines.sources.folders import list_images
 from data_pipelines.storage import Location, exists, locate, read_file
 from data_pipelines.tables import write_csv
@@ -32,6 +34,13 @@ def predict(run: Location, images: Location, out: Location | None = None) -> lis
     target = locate(out) if out else None
     if target and exists(target) and not read_file(target).startswith(",".join(_HEADER).encode()):
         raise WinnowError(f"{target} holds something other than predictions. Choose another --out.")
+    if target and target.suffix.lower() != ".csv":
+        raise WinnowError(f"{target}: the name must end in .csv.")
+    source = locate(images)
+    is_table = source.suffix.lower() in table.SUFFIXES and not source.is_dir()
+    if is_table or exists(source / MANIFEST_FILE):
+        kind = "a table" if is_table else "a packed data set"
+        raise WinnowError(f"{images} is {kind}. `winnow predict` takes an image, or a folder of images.")
     folder, ranks = RunFolder(run), Ranks.from_environment()
     info, device = folder.read_info(), ranks.device
     network = Network(load_delivered_model(folder)).to(device).eval()

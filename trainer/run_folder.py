@@ -1,15 +1,22 @@
 """The files of a run folder, and their formats."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, get_args
 
+from pyarrow import ArrowException
 from pydantic import BaseModel
+from safetensors import SafetensorError
 from upath import UPath
 
 from data_pipelines.errors import WinnowError
 from data_pipelines.storage import Location, exists, locate, read_file, write_file
 
 FORMAT_VERSION = 1
+# While summary.json is there, the same command only says that the run has finished.
+WRITE_AGAIN = "Delete the run's summary.json, then run the command that made the run again."
+_RESTORE = "Restore it, or start again with another --out."
 
 Verdict = Literal["clean", "mislabeled", "out_of_distribution"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
@@ -106,28 +113,41 @@ class RunFolder:
         self.summary = self.path / "summary.json"  # written last: it marks success
 
     def read_info(self) -> RunInfo:
-        info = self._read_json(self.info, "is not a run folder. Make one with `winnow train`")
-        if info["format_version"] > FORMAT_VERSION:
-            raise WinnowError(f"{self.path} was written by a newer Winnow. Upgrade Winnow to open it.")
-        return RunInfo.model_validate(info)
+        if not exists(self.info):
+            raise WinnowError(f"{self.path} is not a run folder. Make one with `winnow train`.")
+        with reading(self.info, _RESTORE):
+            info = json.loads(read_file(self.info))
+            if info["format_version"] > FORMAT_VERSION:
+                raise WinnowError(f"{self.path} was written by a newer Winnow. Upgrade Winnow to open it.")
+            return RunInfo.model_validate(info)
 
     def read_summary(self) -> Summary:
         self.read_info()
-        return Summary.model_validate(
-            self._read_json(self.summary, "has not finished. Run its command again to resume it")
-        )
+        if not exists(self.summary):
+            raise WinnowError(f"{self.path} has not finished. Run its command again to resume it.")
+        with reading(self.summary):
+            return Summary.model_validate_json(read_file(self.summary))
+
+    def read_config(self) -> dict[str, Any]:
+        with reading(self.config, _RESTORE):
+            return dict(json.loads(read_file(self.config))) if exists(self.config) else {}
 
     def read_metrics(self) -> list[EpochMetrics]:
-        lines = read_file(self.metrics).splitlines() if exists(self.metrics) else []
-        return [EpochMetrics.model_validate_json(line) for line in lines]
+        with reading(self.metrics, "Restore it, or delete it to do without the training curves."):
+            lines = read_file(self.metrics).splitlines() if exists(self.metrics) else []
+            return [EpochMetrics.model_validate_json(line) for line in lines]
 
     def write_metrics(self, epochs: list[EpochMetrics]) -> None:
         write_file(self.metrics, "".join(f"{epoch.model_dump_json()}\n" for epoch in epochs).encode())
 
-    def _read_json(self, path: UPath, if_missing: str) -> dict[str, Any]:
-        if not exists(path):
-            raise WinnowError(f"{self.path} {if_missing}.")
-        return json.loads(read_file(path))
+
+@contextmanager
+def reading(path: UPath, remedy: str = WRITE_AGAIN) -> Iterator[None]:
+    """Turns a failure to read one of a run's files into a message that names it."""
+    try:
+        yield
+    except (FileNotFoundError, ValueError, KeyError, TypeError, ArrowException, SafetensorError) as error:
+        raise WinnowError(f"{path} is missing or damaged. {remedy}") from error
 
 
 def write_json(path: UPath, content: BaseModel) -> None:

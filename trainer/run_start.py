@@ -6,7 +6,7 @@ from typing import Any
 import timm
 
 from data_pipelines.errors import WinnowError
-from data_pipelines.storage import exists, read_file
+from data_pipelines.storage import exists
 from trainer.config import OPERATIONAL, Recipe, resolved
 from trainer.data import RunData
 from trainer.defaults import derive_settings
@@ -30,6 +30,11 @@ def open_run(run: RunFolder, recipe: Recipe, data: RunData, ranks: Ranks) -> dic
         derived = _check_same_run(run, recipe, data, info)
         if exists(run.summary):
             return derived
+    elif exists(run.summary) or exists(run.checkpoints):
+        raise WinnowError(
+            f"{run.path} holds a run whose {run.config.name} is gone, so it cannot be told from this one. "
+            "Restore that file, or choose another --out."
+        )
     else:
         derived = derive_settings(recipe, data.train, ranks)
         info = None
@@ -56,7 +61,7 @@ def open_run(run: RunFolder, recipe: Recipe, data: RunData, ranks: Ranks) -> dic
 
 
 def _check_same_run(run: RunFolder, recipe: Recipe, data: RunData, info: RunInfo) -> dict[str, Any]:
-    saved = flatten(type(recipe).model_validate(json.loads(read_file(run.config))))
+    saved = flatten(type(recipe).model_validate(run.read_config()))
     wanted = flatten(recipe)
     derived = {key: saved[key] for key in info.derived if wanted[key] is None}
     changes = [

@@ -1,9 +1,10 @@
 """What every reader yields, and the parts that readers share."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,6 +60,7 @@ class Source:
     entries: Callable[[Spool], Iterator[Entry]]
     classes: Sequence[str] = ()  # in their published order; otherwise the training labels are sorted
     archives: Sequence[str] = ()  # files that hold everything, so that a change shows without listing them
+    guesses: set[str] = field(default_factory=set)  # made while listing, for `pack` to tell the user
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,11 @@ def class_name(text: str) -> str:
 def printable(file_name: str) -> str:
     """A file's name as valid text, which it need not be."""
     return os.fsencode(file_name).decode(errors="backslashreplace")
+
+
+def unprintable(text: str) -> str:
+    """The file name that `printable` made `text` from."""
+    return re.sub(r"\\x([89a-f][0-9a-f])", lambda byte: chr(0xDC00 + int(byte[1], 16)), text)
 
 
 def find_folder(source: Path, marker: str, *usual_names: str) -> Path | None:

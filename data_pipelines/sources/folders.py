@@ -13,13 +13,21 @@ from data_pipelines.storage import Location, is_local, locate
 
 _JUNK = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini"}
 # A data set, a pack under way or a run may have been written inside the source.
-_OUR_FOLDERS = ({MANIFEST_FILE, INDEX_FILE}, {PROGRESS_FOLDER}, {"config.json", "metrics.jsonl"})
+# It takes two names to mark a run, so that a user's own run.json hides no images.
+_OUR_FOLDERS = (
+    {MANIFEST_FILE, INDEX_FILE},
+    {PROGRESS_FOLDER},
+    {"run.json", "config.json"},
+    {"run.json", ".lock"},
+    {"dataset", ".lock"},  # a run that is still packing
+)
 
 
 def read(source: Path, splits: dict[str, Split] = SPLIT_NAMES) -> Source:
     def entries() -> Iterator[Entry]:
         files, folders = children(source)
         if not _has_split_folders(folders):
+            _refuse_unnamed_splits(source, folders)
             yield from _class_entries(source, "", None)
             return
         yield from _left_out(_keyed(files, ""), "not in a class folder")
@@ -89,15 +97,35 @@ def _left_out(files: Iterable[tuple[str, str]], reason: str) -> Iterator[Entry]:
     return (Entry(key, problem=reason) for key, _ in files)
 
 
-def _has_split_folders(folders: list[Path]) -> bool:
-    def holds_images(folder: Path) -> bool:
-        return any(map(looks_like_image, children(folder)[0]))
+def holds_images_at_any_depth(folder: Path) -> bool:
+    return any(looks_like_image(file) for _, file in walk(folder))
 
+
+def _holds_images(folder: Path) -> bool:
+    return any(map(looks_like_image, children(folder)[0]))
+
+
+def _refuse_unnamed_splits(source: Path, folders: list[Path]) -> None:
+    """Folders that hold only subfolders of the same names are splits, and no classes."""
+    if any(map(_holds_images, folders)):
+        return
+    folders = list(filter(holds_images_at_any_depth, folders))
+    names = [{subfolder.name for subfolder in children(folder)[1]} for folder in folders]
+    most = max(names, key=len, default=set())
+    if len(names) > 1 and all(len(some) > 1 and some <= most for some in names):
+        raise WinnowError(
+            f"{source}: {folders[0].name}/ and {folders[1].name}/ hold only subfolders of the same names "
+            f"({', '.join(sorted(most)[:3])}), so they look like splits. Rename them train/ and test/, or "
+            "run `winnow pack TRAIN_FOLDER --test TEST_FOLDER`. If they are classes, use a table."
+        )
+
+
+def _has_split_folders(folders: list[Path]) -> bool:
     named = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
     others = [folder for folder in folders if folder not in named]
     # Beside bus/ and car/, a train/ full of images is a class.
     return any(
-        children(folder)[1] and not (holds_images(folder) and any(map(holds_images, others)))
+        children(folder)[1] and not (_holds_images(folder) and any(map(_holds_images, others)))
         for folder in named
     )
 

@@ -2,9 +2,10 @@
 
 import csv
 import io
+import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -14,7 +15,15 @@ from upath import UPath
 
 from data_pipelines.errors import WinnowError
 from data_pipelines.index import TRUTH_UNKNOWN, Split
-from data_pipelines.sources.base import SPLIT_NAMES, Columns, Entry, Source, class_name
+from data_pipelines.sources.base import (
+    SPLIT_NAMES,
+    Columns,
+    Entry,
+    Source,
+    class_name,
+    printable,
+    unprintable,
+)
 from data_pipelines.storage import Location, exists, locate, read_file
 from data_pipelines.tables import read_parquet, unescape_cell
 
@@ -29,30 +38,65 @@ _PATH_NAMES = (
 )
 _SEPARATORS = ",\t;|"
 _MAX_TITLE_LINES = 20
+# A guessed column is taken for ids if it has this many values, and more than this share of them differ.
+_MIN_IDS, _ID_SHARE = 8, 0.9
 
 Rows = Iterator[tuple[int, Sequence[str]]]
 
 
 def read(table: Path, columns: Columns) -> Source:
     folder = str(table.parent)
+    guesses: set[str] = set()
+
+    def absolute(path: str) -> str:
+        return path if path.startswith("/") else f"{folder}/{path}"
 
     def entries() -> Iterator[Entry]:
-        for entry in _entries(UPath(table), columns):
+        header, rows = _open(UPath(table))
+        first_uses: dict[str, Entry] = {}
+        labels: list[str] = []
+        for entry in _entries(header, rows, columns, lambda path: os.path.lexists(absolute(path))):
             if not entry.label or not entry.file:
                 missing = "path" if entry.label else "label"
                 yield entry._replace(problem=f"no {missing}: row {entry.row}")
-            else:
-                yield entry if entry.file.startswith("/") else entry._replace(file=f"{folder}/{entry.file}")
+                continue
+            file = absolute(entry.file)
+            first = first_uses.setdefault(os.path.normpath(file).lstrip("/"), entry)
+            if first is not entry:
+                _require_agreement(header.table, printable(entry.file), first, entry)
+                if entry.key == printable(entry.file):
+                    continue  # only another spelling; a key of its own is kept
+            labels.append(entry.label)
+            yield entry._replace(file=file)
+        if header.guessed:
+            guesses.add(f"The labels of {table} are taken from its column '{header.guessed}'.")
+            if columns.required and len(labels) >= _MIN_IDS and len(set(labels)) > _ID_SHARE * len(labels):
+                raise header.error(
+                    f"'{header.guessed}' was taken for the label, but nearly all its values differ",
+                    "Add a `label` column, or insist with `winnow pack --label-column`.",
+                )
 
-    return Source(str(table), lambda _: entries())
+    return Source(str(table), lambda _: entries(), guesses=guesses)
 
 
-def read_labels(location: Location, label_column: str | None = None) -> dict[str, str | None]:
-    """Each key's class name, or None where the label is blank."""
+def read_labels(
+    location: Location, label_column: str | None = None, is_key: Callable[[str], bool] = lambda _: False
+) -> dict[str, str | None]:
+    """Each key's class name, or None where the label is blank. A cell that `is_key` is not tidied."""
     table = locate(location)
     if not exists(table) or table.is_dir():
         raise WinnowError(f"{location} is not a file. Give a CSV, TSV or Parquet table of keys and labels.")
-    return {entry.key: entry.label or None for entry in _entries(table, Columns(label_column)) if entry.key}
+    entries = _entries(*_open(table), Columns(label_column), is_key)
+    return {entry.key: entry.label or None for entry in entries if entry.key}
+
+
+def exact_path(cell: str, is_there: Callable[[str], bool]) -> str:
+    """The cell as it is, if that names something. Otherwise without spaces and Windows' backslashes."""
+    tidy = cell.strip().replace("\\", "/").removeprefix("./")
+    exact = cell.removeprefix("./")
+    if exact == tidy or not tidy:
+        return tidy
+    return next(filter(is_there, (exact, unprintable(exact))), tidy)
 
 
 def plain_name(name: str) -> str:
@@ -60,10 +104,16 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
-def _entries(table: UPath, columns: Columns) -> Iterator[Entry]:
-    """The rows, each key once, with `file` as the table gives it."""
+def _open(table: UPath) -> tuple["_Header", Rows]:
     rows = _parquet_rows(table) if table.suffix.lower() in PARQUET_SUFFIXES else _text_rows(table)
-    header = _Header(table, next(rows)[1])
+    return _Header(table, next(rows)[1]), rows
+
+
+def _entries(
+    header: "_Header", rows: Rows, columns: Columns, is_there: Callable[[str], bool]
+) -> Iterator[Entry]:
+    """The rows, each key once, with `file` as the table gives it."""
+    table = header.table
     path_at, key_at, split_at = header.path(), header.find("key"), header.find("split")
     truth_at = header.chosen(columns.truth, columns.required)
     label_at = header.chosen(columns.label, columns.required)
@@ -72,27 +122,33 @@ def _entries(table: UPath, columns: Columns) -> Iterator[Entry]:
             besides={path_at, key_at, split_at}, truth_at=truth_at, is_main=columns.required
         )
 
-    seen: dict[str, tuple[int, str, Split | None]] = {}
+    seen: dict[str, Entry] = {}
     for row, cells in rows:
-        path = _normal_path(cells[path_at])
+        path = exact_path(cells[path_at], is_there)
         # Beside a path, a key is one that Winnow exported, and must come back exactly.
-        key = path if key_at is None or key_at == path_at else cells[key_at] or path
+        key = ("" if key_at is None or key_at == path_at else cells[key_at]) or printable(path)
         label = sys.intern(class_name(cells[label_at]))
         split = None if split_at is None or not key else _split(table, row, cells[split_at])
-        first_row, first_label, first_split = seen.setdefault(key, (row, label, split))
-        if key and first_row != row:
-            if (first_label, first_split) == (label, split):
-                continue
-            before, now = (first_split, split) if first_label == label else (first_label, label)
-            raise WinnowError(
-                f"{table}: {key} is '{before}' in row {first_row} and '{now}' in row {row}. Keep one of them."
-            )
         truth = "" if truth_at is None else class_name(cells[truth_at])
-        yield Entry(key, label, split, path, truth=truth or TRUTH_UNKNOWN, row=row)
+        entry = Entry(key, label, split, path, truth=truth or TRUTH_UNKNOWN, row=row)
+        if not key or (first := seen.setdefault(key, entry)) is entry:
+            yield entry
+        elif first.file != path:
+            raise WinnowError(
+                f"{table}: the key '{key}' names {printable(first.file)} in row {first.row} and "
+                f"{printable(path)} in row {row}. Give each image its own key, or rename the `key` column."
+            )
+        else:
+            _require_agreement(table, key, first, entry)
 
 
-def _normal_path(cell: str) -> str:
-    return cell.strip().replace("\\", "/").removeprefix("./")
+def _require_agreement(table: UPath, image: str, first: Entry, again: Entry) -> None:
+    for before, now in ((first.label, again.label), (first.split, again.split)):
+        if before != now:
+            raise WinnowError(
+                f"{table}: {image} is '{before}' in row {first.row} and '{now}' in row {again.row}. "
+                "Keep one of them."
+            )
 
 
 def _split(table: UPath, row: int, cell: str) -> Split:
@@ -106,27 +162,28 @@ def _split(table: UPath, row: int, cell: str) -> Split:
 
 class _Header:
     def __init__(self, table: UPath, names: Sequence[str]) -> None:
-        self._table = table
+        self.table = table
+        self.guessed = ""  # the label column, if nothing but being left over speaks for it
         self._names = [name.strip() for name in names]
         self._plain = [plain_name(name) for name in names]
 
     def find(self, name: str) -> int | None:
         places = [place for place, plain in enumerate(self._plain) if plain == plain_name(name)]
         if len(places) > 1:
-            raise self._error(f"several columns are named '{name}'", "Rename all but one.")
+            raise self.error(f"several columns are named '{name}'", "Rename all but one.")
         return places[0] if places else None
 
     def chosen(self, name: str | None, required: bool) -> int | None:
         place = None if name is None else self.find(name)
         if name is not None and place is None and required:
-            raise self._error(f"there is no column '{name}'", "Name one of those.")
+            raise self.error(f"there is no column '{name}'", "Name one of those.")
         return place
 
     def path(self) -> int:
         for name in _PATH_NAMES:
             if (place := self.find(name)) is not None:
                 return place
-        raise self._error("no column holds the images' paths", "Name that column `path`.")
+        raise self.error("no column holds the images' paths", "Name that column `path`.")
 
     def label(self, besides: set[int | None], truth_at: int | None, is_main: bool) -> int:
         others = [at for at, name in enumerate(self._plain) if name and at not in besides and at != truth_at]
@@ -134,14 +191,17 @@ class _Header:
         if not is_main and not usual and truth_at is not None:
             return truth_at
         if len(candidates := usual or others) != 1:
-            raise self._error(
+            raise self.error(
                 "it is not clear which column is the label" if candidates else "there is no label column",
-                "Name it `label` and rename any rival, or choose it with --label-column.",
+                "For a run's corrected labels, use the table that `winnow export` writes."
+                if "suggestedlabel" in self._plain
+                else "Name it `label` and rename any rival, or choose it with `winnow pack --label-column`.",
             )
+        self.guessed = "" if usual else self._names[candidates[0]]
         return candidates[0]
 
-    def _error(self, cause: str, remedy: str) -> WinnowError:
-        return WinnowError(f"{self._table}: {cause}. The columns are {', '.join(self._names)}. {remedy}")
+    def error(self, cause: str, remedy: str) -> WinnowError:
+        return WinnowError(f"{self.table}: {cause}. The columns are {', '.join(self._names)}. {remedy}")
 
 
 def _parquet_rows(table: UPath) -> Rows:

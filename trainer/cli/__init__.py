@@ -10,7 +10,7 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from data_pipelines.errors import StorageError, WinnowError
+from data_pipelines.errors import StorageError, WinnowError, path_mistake
 
 COMMANDS = ("pack", "train", "audit", "predict", "export", "report", "k8s")
 
@@ -47,8 +47,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         parsed.run_command(parsed)
     except (WinnowError, OSError) as error:
-        print(f"winnow: {error}", file=sys.stderr)
-        return error.exit_code if isinstance(error, WinnowError) else StorageError.exit_code
+        failure = error if isinstance(error, WinnowError) else path_mistake(error) or StorageError(error)
+        print(f"winnow: {failure}", file=sys.stderr)
+        return failure.exit_code
     except KeyboardInterrupt:
         return 130
     finally:

@@ -7,6 +7,7 @@ examples:
 
 import argparse
 
+from trainer.cli.pack import add_pack_options, given_options
 from trainer.cli.train import add_recipe_arguments, given_settings
 
 
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kind.add_argument(
         "--pack", metavar="SOURCE", help="a Job that packs SOURCE into --out, and does not train"
     )
+    add_pack_options(parser)
     parser.add_argument("--name", help="of the Job (default: from the last part of --out)")
     parser.add_argument("--cpus", metavar="N", help="cores for each node (default: 6 a GPU; 8 to pack)")
     parser.add_argument("--memory", metavar="SIZE", help="for each node (default: 24Gi a GPU; 8Gi to pack)")
@@ -48,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def render(arguments: argparse.Namespace) -> str:
     from trainer.k8s.submission import manifests, to_yaml
 
-    return to_yaml(manifests(arguments, given_settings(arguments)))
+    return to_yaml(manifests(arguments, given_settings(arguments), given_options(arguments)))
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -7,6 +7,9 @@ examples:
 """
 
 import argparse
+from typing import Any
+
+_OPTIONS = ("test", "val", "trusted", "label_column", "truth_column", "short_side", "workers")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", required=True, metavar="DATASET", help="a new folder, or an s3:// or gs:// URL"
     )
+    add_pack_options(parser)
+
+
+def add_pack_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--test", metavar="SOURCE", help="images to report accuracy on")
     parser.add_argument("--val", metavar="SOURCE", help="images to choose the best epoch on")
     parser.add_argument("--trusted", metavar="SOURCE", help="a few clean images, for meta-learning methods")
@@ -30,25 +37,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--short-side",
         type=int,
-        default=256,
         metavar="PX",
-        help="store larger images at this size; 0 keeps every size (default: %(default)s)",
+        help="store larger images at this size; 0 keeps every size (default: 256)",
     )
     parser.add_argument("--workers", type=int, metavar="N", help="threads (default: one a core, up to 16)")
+
+
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
 
 
 def run(arguments: argparse.Namespace) -> None:
     from data_pipelines.pack import pack
 
-    dataset = pack(
-        arguments.source,
-        arguments.out,
-        test=arguments.test,
-        val=arguments.val,
-        trusted=arguments.trusted,
-        label_column=arguments.label_column,
-        truth_column=arguments.truth_column,
-        short_side=arguments.short_side,
-        workers=arguments.workers,
-    )
+    dataset = pack(arguments.source, arguments.out, **given_options(arguments))
     print(f"{arguments.out} is ready. Next: winnow train --data {dataset.folder} --out RUN")

@@ -13,7 +13,9 @@ from trainer.cli.settings import add_run_arguments
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe_arguments(parser)
-    parser.add_argument("--check", action="store_true", help="check the recipe, and do not train")
+    parser.add_argument(
+        "--check", action="store_true", help="check the recipe and its paths, and do not train"
+    )
 
 
 def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,12 +38,16 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def run(arguments: argparse.Namespace) -> None:
     import trainer.stopping  # noqa: F401 (notes the launcher, which could die during the slow imports)
+    from trainer.data import check_inputs
     from trainer.job import check_places
     from trainer.recipe_files import load_recipe
+    from trainer.run_folder import RunFolder
     from trainer.train import train
 
     if arguments.check:
-        check_places(load_recipe(arguments.config, given_settings(arguments)))
+        recipe = load_recipe(arguments.config, given_settings(arguments))
+        check_places(recipe)
+        check_inputs(recipe.data, RunFolder(str(recipe.out)))
         print("The recipe is valid.")
     else:
         train(config=arguments.config, settings=given_settings(arguments))

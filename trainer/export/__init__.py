@@ -14,7 +14,7 @@ from trainer.audit.report.label_table import LabelTable
 from trainer.export.destinations import publish, refuse_protected
 from trainer.export.labels import corrected_labels, write_labels
 from trainer.export.model import write_onnx, write_timm
-from trainer.run_folder import RunFolder
+from trainer.run_folder import WRITE_AGAIN, RunFolder
 
 log = logging.getLogger("winnow")
 
@@ -35,8 +35,13 @@ def export(
     Outside RUN/export, an existing file with other content is replaced only with `overwrite`.
     """
     folder = run if isinstance(run, RunFolder) else RunFolder(run)
-    folder.read_summary()  # refuses a run that has not finished
+    summary = folder.read_summary()  # refuses a run that has not finished
     has_model = exists(folder.model)
+    if not has_model and summary.method != "audit":
+        missing = f"{folder.model} is missing. {WRITE_AGAIN}"
+        if timm or onnx:
+            raise WinnowError(missing)
+        log.warning(missing)
     if (timm or onnx) and not has_model:
         raise WinnowError(f"{folder.path} has no model: an audit trains none. Make one with `winnow train`.")
     own_folder = folder.path / "export"

@@ -1,6 +1,5 @@
 """Putting exported files in place without destroying anything."""
 
-import json
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from trainer.run_folder import RunFolder
 
 def refuse_protected(paths: Iterable[UPath], run: RunFolder, decisions: UPath | None) -> None:
     """Refuse the files of any run or packed data set, and this run's inputs, even when asked to overwrite."""
-    data = json.loads(read_file(run.config)).get("data", {}) if exists(run.config) else {}
+    data = run.read_config().get("data", {})
     inputs = [locate(data[setting]) for setting in ("path", "labels") if data.get(setting)]
     for path in paths:
         neighbour = RunFolder(path.parent)

@@ -1,6 +1,7 @@
 """The corrected label table, which `train --labels` and `pack` accept."""
 
 import logging
+import os
 import posixpath
 from pathlib import Path
 
@@ -8,10 +9,13 @@ import numpy as np
 import pyarrow as pa
 from upath import UPath
 
+from data_pipelines.sources.table import exact_path
 from data_pipelines.storage import locate
 from data_pipelines.tables import write_csv, write_parquet
 from trainer.audit.report.decisions import read_rejections
 from trainer.audit.report.label_table import LabelTable
+
+_PATHS_TRIED = 100
 
 log = logging.getLogger("winnow")
 
@@ -25,13 +29,24 @@ def corrected_labels(labels: LabelTable, decisions: UPath | None) -> pa.Table:
         f"Of {len(labels):,} labels, {relabelled.sum():,} are changed and {dropped.sum():,} left blank. "
         f"Suggestions rejected in review: {(labels.flagged & rejected).sum():,}."
     )
-    columns = {"key": labels.keys.cast(pa.string())}
-    if labels.dataset and (root := labels.dataset.manifest.root):
-        columns["path"] = pa.array(
-            key if "://" in key else posixpath.join(root, key) for key in labels.keys.to_pylist()
-        )
-    positions = pa.array(np.where(relabelled, labels.suggested, labels.given), mask=dropped)
-    columns["label"] = pa.array(labels.info.classes).take(positions)
+    keys, positions = labels.keys, np.where(dropped, -1, np.where(relabelled, labels.suggested, labels.given))
+    if dataset := labels.dataset:
+        # Without a blank row, an image that this run's --labels dropped would return in the next.
+        left_out = np.setdiff1d(dataset.samples("train").id, labels.sample_id)
+        keys = dataset.keys.take(np.concatenate([labels.sample_id, left_out]))
+        positions = np.pad(positions, (0, len(left_out)), constant_values=-1)
+    columns = {"key": keys.cast(pa.string())}
+    if dataset and (root := dataset.manifest.root):
+        paths = [key if "://" in key else posixpath.join(root, key) for key in keys.to_pylist()]
+        if any(os.path.lexists(exact_path(path, os.path.lexists)) for path in paths[:_PATHS_TRIED]):
+            columns["path"] = pa.array(paths)
+        else:
+            log.warning(
+                "The images are no longer in %s, so the table has no `path` column. "
+                "To pack it, put it in the folder that they moved to.",
+                root,
+            )
+    columns["label"] = pa.array(labels.info.classes).take(pa.array(positions, mask=positions < 0))
     return pa.table(columns)
 
 

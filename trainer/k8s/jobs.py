@@ -41,8 +41,8 @@ def job_set(training: Training) -> list[Manifest]:
     return [pod.resource("jobset.x-k8s.io/v1alpha2", "JobSet", spec)]
 
 
-def packing_job(pod: Pod, source: str, out: str, retries: int) -> list[Manifest]:
-    container = pod.container("pack", ["winnow", "pack"], [f"--out={out}", "--", source])
+def packing_job(pod: Pod, source: str, out: str, flags: list[str], retries: int) -> list[Manifest]:
+    container = pod.container("pack", ["winnow", "pack"], [f"--out={out}", *flags, "--", source])
     spec = _failure_handling(retries) | {"template": pod.template(containers=[container])}
     return [pod.resource("batch/v1", "Job", spec)]
 

@@ -36,18 +36,30 @@ def to_yaml(manifests: list[Manifest]) -> str:
     return yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, width=120)
 
 
-def manifests(options: argparse.Namespace, settings: dict[str, Any]) -> list[Manifest]:
+def manifests(
+    options: argparse.Namespace, settings: dict[str, Any], pack_options: dict[str, Any]
+) -> list[Manifest]:
     for option, least in (("nodes", 1), ("gpus", 0), ("retries", 0)):
         if getattr(options, option) < least:
             raise WinnowError(f"--{option} must be at least {least}.")
-    return _packing(options) if options.pack else _training(options, settings)
+    pack_flags = [f"--{name.replace('_', '-')}={value}" for name, value in pack_options.items()]
+    if options.pack:
+        return _packing(options, pack_flags)
+    if pack_flags:
+        raise WinnowError(f"{pack_flags[0]} is for packing. Give it to a Job made with --pack.")
+    return _training(options, settings)
 
 
-def _packing(options: argparse.Namespace) -> list[Manifest]:
+def _packing(options: argparse.Namespace, flags: list[str]) -> list[Manifest]:
+    for_training = {f"--{name}": getattr(options, name) for name in ("config", "method", "data", "labels")}
+    for_training |= {"--set": options.settings, "--nodes": options.nodes > 1, "--gpus": options.gpus > 1}
+    if given := [flag for flag, value in for_training.items() if value]:
+        raise WinnowError(f"A --pack Job does not train. Leave out {', '.join(given)}.")
     if not options.out:
         raise WinnowError("Name the packed data set with --out, for example: --out s3://bucket/packed")
-    pod = _pod(options, "pack-", options.out, [options.pack], 0, _PACKING_CORES, _PACKING_GIB)
-    return packing_job(pod, options.pack, options.out, options.retries)
+    sources = [place for place in (options.pack, options.test, options.val, options.trusted) if place]
+    pod = _pod(options, "pack-", options.out, sources, 0, _PACKING_CORES, _PACKING_GIB)
+    return packing_job(pod, options.pack, options.out, flags, options.retries)
 
 
 def _training(options: argparse.Namespace, settings: dict[str, Any]) -> list[Manifest]:

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from upath import UPath
 
 from data_pipelines.errors import WinnowError
-from data_pipelines.storage import Location, exists, locate, write_file
+from data_pipelines.storage import Location, exists, locate, read_file, write_file
 from trainer.audit.report.comparison import render_comparison
 from trainer.audit.report.label_table import LabelTable
 from trainer.audit.report.run_page import render_run
 from trainer.run_folder import RunFolder, Summary
+
+_PAGE_MARK = " \N{MIDDLE DOT} Winnow</title>\n<style>".encode()  # as in assets/page.html
 
 log = logging.getLogger("winnow")
 
@@ -34,6 +36,8 @@ def report(runs: Sequence[Location] | Location, out: Location | None = None) -> 
     replaces_a_report = path == neighbour.report and exists(neighbour.info) and exists(path)
     if replaces_a_report and [run.path for run in folders] != [neighbour.path]:
         raise WinnowError(f"{path} is the report of the run in that folder. Choose another --out.")
+    if not replaces_a_report and exists(path) and _PAGE_MARK not in read_file(path):
+        raise WinnowError(f"{path} exists, and is not one of Winnow's pages. Choose another --out.")
 
     if len(folders) > 1:
         write_file(path, render_comparison(folders, summaries))

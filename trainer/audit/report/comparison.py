@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from data_pipelines.errors import WinnowError
-from data_pipelines.storage import exists, read_file
 from trainer.audit.report.charts import Chart, epoch_chart
 from trainer.audit.report.label_table import LabelTable
 from trainer.audit.report.rendering import render
@@ -58,13 +57,12 @@ def render_comparison(folders: Sequence[RunFolder], summaries: Sequence[Summary]
 
 def _read_run(run: RunFolder, name: str, summary: Summary) -> ComparedRun:
     labels = LabelTable(run)
-    config = json.loads(read_file(run.config)) if exists(run.config) else {}
     return ComparedRun(
         name,
         labels.info,
         summary,
         run.read_metrics(),
-        dict(_flatten(config)),
+        dict(_flatten(run.read_config())),
         labels.sample_id[labels.flagged],
         xxh3_64_intdigest(labels.given[np.argsort(labels.sample_id)].tobytes()),
     )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from data_pipelines.storage import exists, read_file
 from trainer.audit.report.label_table import LabelTable
-from trainer.run_folder import RunFolder
+from trainer.run_folder import RunFolder, reading
 
 MAX_POINTS = 1000
 MIN_POINTS = 100  # fewer show no structure, and are not worth the wait
@@ -28,7 +28,8 @@ class Point:
 def feature_map(run: RunFolder, labels: LabelTable) -> list[Point]:
     if not exists(run.features):
         return []
-    saved = safetensors.torch.load(read_file(run.features))
+    with reading(run.features):
+        saved = safetensors.torch.load(read_file(run.features))
     _, rows, saved_rows = np.intersect1d(labels.sample_id, saved["sample_id"].numpy(), return_indices=True)
     chosen = np.random.default_rng(0).permutation(len(rows))[:MAX_POINTS]
     features = torch.nn.functional.normalize(saved["features"][saved_rows[chosen]].float(), dim=1).numpy()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from data_pipelines.storage import exists
 from data_pipelines.tables import read_parquet
 from trainer.audit.report.label_table import LabelTable
-from trainer.run_folder import RunFolder
+from trainer.run_folder import RunFolder, reading
 
 MAX_SUSPECTS = 1000
 MAX_TABLE_ROWS = 200
@@ -80,7 +80,8 @@ def suspect_rows(labels: LabelTable) -> NDArray[np.intp]:
 def duplicates(run: RunFolder) -> list[Duplicates]:
     if not exists(run.duplicates):
         return []
-    table = read_parquet(run.duplicates)
+    with reading(run.duplicates):
+        table = read_parquet(run.duplicates)
     found = []
     for kind in sorted(table["kind"].unique().to_pylist()):
         rows = table.filter(pc.field("kind") == kind)

@@ -13,7 +13,7 @@ from data_pipelines.errors import WinnowError
 from data_pipelines.index import Dataset
 from data_pipelines.storage import read_file
 from data_pipelines.tables import read_parquet
-from trainer.run_folder import VERDICTS, RunFolder
+from trainer.run_folder import VERDICTS, RunFolder, reading
 
 log = logging.getLogger("winnow")
 
@@ -24,7 +24,7 @@ class LabelTable:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self.info = run.read_info()
-        try:
+        with reading(run.labels):
             table = read_parquet(run.labels)
             self.keys = table["key"].cast(pa.large_string())
             self.sample_id = table["sample_id"].to_numpy()
@@ -33,8 +33,6 @@ class LabelTable:
             self.given = _positions(table["given_label"], self.info.classes)
             self.suggested = _positions(table["suggested_label"], self.info.classes)
             verdict = _positions(table["verdict"], list(VERDICTS))
-        except (pa.ArrowException, FileNotFoundError, KeyError) as error:
-            raise WinnowError(f"{run.labels} is missing or damaged. Restore it, or run again.") from error
         self.mislabeled = verdict == VERDICTS.index("mislabeled")
         self.out_of_distribution = verdict == VERDICTS.index("out_of_distribution")
         self.flagged = self.mislabeled | self.out_of_distribution
