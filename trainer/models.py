@@ -18,7 +18,7 @@ from data_pipelines.errors import WinnowError
 from data_pipelines.storage import exists, locate, read_file, write_file
 from trainer import small_networks  # noqa: F401  (registers them with timm)
 from trainer.config import ModelSettings, resolved
-from trainer.run_folder import RunFolder
+from trainer.run_folder import WRITE_AGAIN, RunFolder
 
 logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
@@ -142,13 +142,12 @@ def save_delivered_model(run: RunFolder, network: Network) -> None:
 
 def load_delivered_model(run: RunFolder) -> nn.Module:
     """A finished run's timm model, in evaluation mode."""
-    run.read_summary()
-    if not exists(run.model):
+    if run.read_summary().method == "audit":
         raise WinnowError(f"{run.path} holds no model. `winnow train` makes one; `winnow audit` does not.")
     info = run.read_info()
     model = _create(info.model_name, len(info.classes), info.image_size)
     try:
         model.load_state_dict(safetensors.torch.load(read_file(run.model)))
-    except (safetensors.SafetensorError, RuntimeError) as error:
-        raise WinnowError(f"{run.model} is damaged, or is not this run's model.") from error
+    except (FileNotFoundError, safetensors.SafetensorError, RuntimeError) as error:
+        raise WinnowError(f"{run.model} is missing or damaged. {WRITE_AGAIN}") from error
     return model.eval()

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from data_pipelines.errors import StorageError, WinnowError
+from data_pipelines.errors import StorageError, WinnowError, path_mistake
 from trainer.stopping import PeerLost
 
 T = TypeVar("T")
@@ -133,7 +133,8 @@ class Ranks:
             except WinnowError as error:
                 message = outcome.dump_json((None, str(error), error.exit_code))
             except OSError as error:
-                message = outcome.dump_json((None, str(error), StorageError.exit_code))
+                cause = path_mistake(error) or StorageError(error)
+                message = outcome.dump_json((None, str(cause), cause.exit_code))
         answer, refusal, exit_code = outcome.validate_json(self.leader_bytes(message))
         if exit_code:
             shared = (StorageError if exit_code == StorageError.exit_code else WinnowError)(refusal)
