@@ -25,6 +25,7 @@ from data_pipelines.order import BLOCK, shuffled_plan
 from data_pipelines.pack import pack
 from data_pipelines.randomness import keyed_rng
 from data_pipelines.tables import read_parquet, write_parquet
+from trainer.hardware import keep_freed_memory
 from trainer.methods.auto import PosteriorCorrection
 from trainer.methods.snscl.correction import MixtureCorrection
 from trainer.ranks import Ranks
@@ -118,6 +119,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--out", type=Path, help="also write the JSON here")
     arguments = parser.parse_args()
+    keep_freed_memory()  # as a run on a CPU does
     results = {
         f"{n} samples, {classes} classes": end_of_epoch(n, classes, arguments.repeats) for n, classes in SIZES
     }

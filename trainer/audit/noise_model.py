@@ -17,6 +17,7 @@ from trainer.audit.sparing import spare_hard_classes
 from trainer.mixture import reliability
 from trainer.table import SampleTable
 
+_PART_SAMPLES = 500_000
 _ITERATIONS = 6
 _ANCHOR_SHARE = 0.25
 _GRID_SAMPLES = 8192
@@ -32,15 +33,30 @@ class Posterior(NamedTuple):
     sharpness: float  # the factor that calibrates the evidence
 
 
+class _RateEstimates(NamedTuple):
+    """Once labels are partly memorised, the likelihood no longer tells how many are wrong. These do."""
+
+    by_mixture: Tensor
+    by_probe: Tensor  # zero if there was none
+
+    def choose(self, by_anchors: Tensor) -> Tensor:
+        # The mixture also counts the model's own mistakes, so it overrules a probe only as far as anchors do.
+        with_probe = torch.maximum(self.by_probe, torch.minimum(self.by_mixture, by_anchors))
+        return torch.where(self.by_probe > 0, with_probe, self.by_mixture)
+
+
 def infer_true_classes(table: SampleTable, held_out: bool) -> Posterior:
     """`held_out` evidence never saw the labels it judges. Evidence from training did, and leans to them."""
     classes, scores = _candidates(table)
-    seen = table.seen
     probabilities = torch.zeros_like(scores)
     probabilities[:, GIVEN] = 1  # a label is trusted unless there is evidence against it
-    sharpness = 1.0
-    if _beats_chance(classes[seen], scores[seen], table.class_count):
-        probabilities[seen], sharpness = _fit(classes[seen], scores[seen], table, held_out)
+    estimates = None if held_out else _RateEstimates(_mixture_rate(table), table.settled.probed_noise_rate)
+    seen, sharpness = table.seen.nonzero()[:, 0], 1.0
+    # Each part is a fair sample, large enough to be fitted alone, so time is linear and memory bounded.
+    parts = -(-len(seen) // _PART_SAMPLES)
+    for rows in (seen[first::parts] for first in range(parts)):
+        if _beats_chance(classes[rows], scores[rows], table.class_count):
+            probabilities[rows], sharpness = _fit(classes[rows], scores[rows], table.class_count, estimates)
     return Posterior(classes, spare_hard_classes(probabilities, classes[:, GIVEN]), sharpness)
 
 
@@ -61,8 +77,6 @@ def _candidates(table: SampleTable) -> tuple[Tensor, Tensor]:
 
 def _beats_chance(classes: Tensor, scores: Tensor, class_count: int) -> bool:
     """Evidence that knows nothing must not turn every label into a suspect."""
-    if len(classes) == 0:
-        return False
     predicted = classes.gather(1, scores[:, NAMED].argmax(dim=1, keepdim=True))[:, 0]
     labels = classes[:, GIVEN]
     expected = (
@@ -72,8 +86,9 @@ def _beats_chance(classes: Tensor, scores: Tensor, class_count: int) -> bool:
     return bool((predicted == labels).sum() > expected + 3 * spread)
 
 
-def _fit(classes: Tensor, scores: Tensor, table: SampleTable, held_out: bool) -> tuple[Tensor, float]:
-    class_count = table.class_count
+def _fit(
+    classes: Tensor, scores: Tensor, class_count: int, estimates: _RateEstimates | None
+) -> tuple[Tensor, float]:
     # The last two entries belong to REST, which counts once for each class in it, and to NO_CLASS.
     bias = scores.new_zeros(class_count + 2)
     bias[REST] = scores.new_tensor(class_count - classes.shape[1]).log()
@@ -85,12 +100,12 @@ def _fit(classes: Tensor, scores: Tensor, table: SampleTable, held_out: bool) ->
     margins, predicted = best[:, 0] - best[:, 1], position[:, 0]
     channel, face_value = NoiseChannel(classes, class_count), F.one_hot(predicted, scores.shape[1]).float()
     max_rate = _anchor_noise_rate(margins, predicted)
-    if held_out:
+    if estimates is None:
         frequency = channel.frequency[classes[:, GIVEN]]
         sharpness, rate = _first_guess(scores, bias[owners[0]], frequency, margins, max_rate)
     else:
         disagreement = (predicted != GIVEN).float().mean()
-        rate = max_rate = torch.minimum(_rate_in_training(table, max_rate), disagreement).clamp(min=1e-3)
+        rate = max_rate = torch.minimum(estimates.choose(max_rate), disagreement).clamp(min=1e-3)
         sharpness = scores.new_ones(())
     sharpest = _SUREST_MARGIN / margins.median().clamp(min=1e-3)
     sharpness = sharpness.clamp(max=sharpest)
@@ -108,7 +123,7 @@ def _fit(classes: Tensor, scores: Tensor, table: SampleTable, held_out: bool) ->
         for _ in range(2):
             prior, posterior = prior_and_posterior()
             sharpness = _sharpen(sharpness, scores, prior, posterior).clamp(max=sharpest)
-            if not held_out:
+            if estimates is not None:
                 lean[GIVEN] = _lean(lean[GIVEN], posterior[:, GIVEN], rate)
             bias = _rebalance(bias, owners, prior, posterior)
         likelihoods = channel.likelihoods(posterior, max_rate)
@@ -121,13 +136,9 @@ def _anchor_noise_rate(margins: Tensor, predicted: Tensor) -> Tensor:
     return (predicted[anchors] != GIVEN).float().mean().clamp(1e-3, 0.9)
 
 
-def _rate_in_training(table: SampleTable, anchor_rate: Tensor) -> Tensor:
-    """Once labels are partly memorised, the likelihood no longer tells how many are wrong."""
+def _mixture_rate(table: SampleTable) -> Tensor:
     averaged = reliability(table.mean_loss, table.labels.long(), table.class_count)
-    by_mixture = 1 - torch.minimum(table.reliability().mean(), averaged.mean())
-    probed = table.settled.probed_noise_rate
-    # The mixture also counts the model's own mistakes, so it overrules a probe only as far as anchors agree.
-    return torch.where(probed > 0, torch.maximum(probed, torch.minimum(by_mixture, anchor_rate)), by_mixture)
+    return 1 - torch.minimum(table.reliability().mean(), averaged.mean())
 
 
 def _first_guess(
