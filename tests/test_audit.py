@@ -9,6 +9,7 @@ from data_pipelines.index import TRUTH_NO_CLASS
 from tests.tiny import CPU, ONE_RANK, TINY, run, train_command
 from trainer.api import WinnowError, audit, predict, train
 from trainer.audit.feature_file import FeatureFile
+from trainer.audit.noise_model import Posterior
 from trainer.audit.probe import probe
 from trainer.audit.ridge import Ridge, SoftLabels
 from trainer.audit.scoring import calibration_error, score_detection
@@ -151,3 +152,15 @@ def test_a_size_that_the_model_cannot_take_is_refused_and_leaves_the_folder_free
     with pytest.raises(WinnowError, match="cannot take images of"):
         audit(shapes, tmp_path, settings=TINY | settings)
     assert audit(shapes, tmp_path, settings=TINY).samples == 100
+
+
+@pytest.mark.parametrize(
+    ("probed_rate", "flattens", "verdict"),
+    [(0, False, "mislabeled"), (0.2, False, "out_of_distribution"), (0, True, "out_of_distribution")],
+)
+def test_only_a_probe_or_pnp_calls_an_image_out_of_distribution(monkeypatch, probed_rate, flattens, verdict):
+    posterior = Posterior(torch.tensor([[0, 1]]), torch.tensor([[0.1, 0.2, 0.0, 0.7]]), 1.0)
+    monkeypatch.setattr("trainer.audit.verdicts.infer_true_classes", lambda *_: posterior)
+    table = SampleTable(torch.tensor([0]), 2)
+    table.settled.probed_noise_rate.fill_(probed_rate)
+    assert judge(table, False, flattens).verdict.tolist() == [VERDICTS.index(verdict)]

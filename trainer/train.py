@@ -10,7 +10,7 @@ from trainer.audit.frozen import audit_frozen
 from trainer.config import resolved
 from trainer.job import Job, run_job
 from trainer.loop import Trainer
-from trainer.methods import build_method
+from trainer.methods import build_method, method_class
 from trainer.models import save_delivered_model
 from trainer.recipe_files import load_recipe, named_settings
 from trainer.run_folder import Summary
@@ -74,5 +74,6 @@ def _train(job: Job) -> Findings:
         test_accuracy=delivered.test_accuracy,
         val_accuracy=delivered.val_accuracy,
         seconds_before_training=progress.seconds_before_training,
+        doubt_means_no_class=method_class(recipe.method).doubt_means_no_class,
         damaged_images=progress.damaged_images,
     )

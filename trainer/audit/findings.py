@@ -37,6 +37,7 @@ class Findings:
     test_accuracy: float | None = None
     val_accuracy: float | None = None
     damaged_images: int = 0
+    doubt_means_no_class: bool = False
     seconds_before_training: float = 0.0
 
 
@@ -53,7 +54,7 @@ def write_findings(findings: Findings, run: RunFolder, data: RunData) -> None:
     from trainer.audit.report import write_report  # slow to import, and only the leader needs it
 
     table, train = findings.table, data.train
-    verdicts = judge(table, held_out=findings.method == "audit")
+    verdicts = judge(table, findings.method == "audit", findings.doubt_means_no_class)
     classes = pa.array(data.classes)
     losses = table.mean_loss
     columns = {

@@ -42,7 +42,8 @@ class _RateEstimates(NamedTuple):
     def choose(self, by_anchors: Tensor) -> Tensor:
         # The mixture also counts the model's own mistakes, so it overrules a probe only as far as anchors do.
         with_probe = torch.maximum(self.by_probe, torch.minimum(self.by_mixture, by_anchors))
-        return torch.where(self.by_probe > 0, with_probe, self.by_mixture)
+        # Without a probe, anchors catch the noise that leaves the losses in one group.
+        return torch.where(self.by_probe > 0, with_probe, torch.maximum(self.by_mixture, by_anchors))
 
 
 def infer_true_classes(table: SampleTable, held_out: bool) -> Posterior:

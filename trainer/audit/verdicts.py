@@ -19,15 +19,16 @@ class Verdicts(NamedTuple):
     no_class_probability: NDArray[np.float32]
 
 
-def judge(table: SampleTable, held_out: bool) -> Verdicts:
+def judge(table: SampleTable, held_out: bool, doubt_means_no_class: bool = False) -> Verdicts:
+    """Only a probe tells images of no class from hard ones, or a method that learns to be unsure of them."""
     posterior = infer_true_classes(table, held_out)
     classes, probabilities = posterior.classes.cpu().numpy(), posterior.probabilities.cpu().numpy()
     labels, clean, no_class = classes[:, GIVEN], probabilities[:, GIVEN], probabilities[:, NO_CLASS]
     flagged = clean < SUSPECT_BELOW
     best_other = classes[:, 1:][np.arange(len(labels)), probabilities[:, OTHERS].argmax(axis=1)]
-    kind = np.where(
-        no_class > (1 - clean) / 2, VERDICTS.index("out_of_distribution"), VERDICTS.index("mislabeled")
-    )
+    can_tell = doubt_means_no_class or bool(table.settled.probed_noise_rate > 0)
+    is_outside = can_tell & (no_class > (1 - clean) / 2)
+    kind = np.where(is_outside, VERDICTS.index("out_of_distribution"), VERDICTS.index("mislabeled"))
     return Verdicts(
         np.where(flagged, kind, VERDICTS.index("clean")),
         np.where(flagged, best_other, labels),

@@ -85,6 +85,7 @@ class Method(nn.Module):
 
     settings: ClassVar[type[MethodSettings] | None] = None
     columns: ClassVar[tuple[str, ...]] = ()
+    doubt_means_no_class: ClassVar[bool] = False  # whether it learns flat predictions for images of no class
     mixable: ClassVar[bool] = False  # whether its losses make sense on images that mixup has blended
     network: Network  # the one that is trained and scored
 

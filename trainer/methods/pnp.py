@@ -67,6 +67,7 @@ def auxiliary_loss(kinds: Tensor, clean: Tensor, out_of_distribution: Tensor) ->
 
 class PNPSoft(Method):
     settings = PNPSettings
+    doubt_means_no_class = True
     columns = ("pnp_clean", "pnp_in_distribution", "pnp_out_of_distribution")
 
     def __init__(self, setup: Setup) -> None:
