@@ -12,6 +12,7 @@ WORKDIR /opt/winnow
 COPY pyproject.toml README.md ./
 COPY data_pipelines data_pipelines
 COPY trainer trainer
+COPY winnow winnow
 COPY launch launch
 RUN pip install --no-cache-dir ".[${EXTRAS}]"
 

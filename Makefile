@@ -15,7 +15,7 @@ $(READY): pyproject.toml
 	touch $@
 
 demo: $(READY)
-	$(BIN)/python -m trainer.demo
+	$(BIN)/python -m winnow.trainer.cli.demo
 
 test: $(READY)
 	$(BIN)/pytest -m 'not install'
@@ -32,6 +32,8 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 docs: $(READY)
-	$(BIN)/python -m trainer.settings_reference > docs/settings.md
+	$(BIN)/python -m winnow.trainer.recipes.reference > docs/settings.md
+	$(BIN)/python -m winnow.trainer.cli.k8s_examples k8s

@@ -15,18 +15,18 @@ from sklearn.metrics import f1_score
 
 from benchmarks.cases import CASES, case_parser, packed, print_table
 from benchmarks.cleanlab_audit import flagged_by_cleanlab
-from trainer.audit.feature_file import FeatureFile
-from trainer.audit.probe import extract_features, probe
-from trainer.audit.scoring import score_detection
-from trainer.audit.verdicts import Verdicts, judge
-from trainer.data import RunData, load_data
-from trainer.defaults import derive_settings
-from trainer.job import build_setup
-from trainer.ranks import Ranks
-from trainer.recipe_files import load_recipe, with_settings
-from trainer.run_folder import Detection, RunFolder
-from trainer.table import SampleTable
-from trainer.telemetry.status import LiveStatus
+from winnow.trainer.models.feature_file import FeatureFile
+from winnow.trainer.audit.probe import extract_features, probe
+from winnow.trainer.audit.scoring import score_detection
+from winnow.trainer.audit.verdicts import Verdicts, judge
+from winnow.trainer.training.data import RunData, load_data
+from winnow.trainer.recipes.derived import derive_settings
+from winnow.trainer.training.job import build_setup
+from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.recipes.loading import load_recipe, with_settings
+from winnow.trainer.runs.folder import Detection, RunFolder
+from winnow.trainer.samples.table import SampleTable
+from winnow.trainer.telemetry.status import LiveStatus
 
 AUDITED = [
     *(f"grocery-{noise}" for noise in ("clean", "sym40", "sym70", "asym30", "open")),
@@ -34,7 +34,7 @@ AUDITED = [
     "cifar-worst",
 ]
 REGULARISATIONS = (0.001, 0.01, 0.1)
-RANKS = Ranks.from_environment()
+RANKS = Ranks.current()
 
 
 class Comparison(NamedTuple):

@@ -23,8 +23,8 @@ from benchmarks.cases import (
     run_all,
 )
 from benchmarks.million import million
-from data_pipelines.index import Dataset
-from data_pipelines.tables import read_parquet
+from winnow.data_pipelines.index import Dataset
+from winnow.data_pipelines.tables import read_parquet
 
 PAPER_FORM = {"method": "ce+snscl", "scoring_pass": True, "snscl.momentum_backbone": True}
 

@@ -13,12 +13,12 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from data_pipelines.cores import usable_cores
-from data_pipelines.index import MANIFEST_FILE
-from data_pipelines.pack import pack
-from data_pipelines.storage import locate
-from data_pipelines.tables import write_csv
-from trainer.run_folder import EpochMetrics, RunFolder, Summary
+from winnow.data_pipelines.cores import usable_cores
+from winnow.data_pipelines.index import MANIFEST_FILE
+from winnow.data_pipelines.packing.pack import pack
+from winnow.data_pipelines.storage import locate
+from winnow.data_pipelines.tables import write_csv
+from winnow.trainer.runs.folder import EpochMetrics, RunFolder, Summary
 
 CIFAR_IMAGES = 10_000
 TRUSTED_A_CLASS = 2
@@ -161,7 +161,7 @@ def run_all(runs: Sequence[Run], arguments: argparse.Namespace) -> Results:
             flags = [part for pair in (*pairs, *arguments.settings) for part in ("--set", pair)]
             command = ["train", "--data", str(datasets[case.data]), "--out", str(folder.path), *flags]
             subprocess.run(
-                [sys.executable, "-m", "trainer", *command], check=True, stdout=sys.stderr, env=environment
+                [sys.executable, "-m", "winnow", *command], check=True, stdout=sys.stderr, env=environment
             )
         return Result(folder.read_summary(), folder.read_metrics(), folder)
 

@@ -20,9 +20,9 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.output import publish
 from benchmarks.photographs import PACKED_SIZES, generate_photographs, link_class_folders
-from data_pipelines.pack import pack
-from trainer.engine import Engine
-from trainer.train import train
+from winnow.data_pipelines.packing.pack import pack
+from winnow.trainer.training.engine import Engine
+from winnow.trainer.commands.train import train
 
 IMAGES_A_RANK = 256
 GPUS_A_NODE = 8

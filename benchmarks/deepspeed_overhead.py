@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.output import publish, summarise
 from benchmarks.timing import seconds
-from trainer.deepspeed_setup import wrap_in_deepspeed
-from trainer.ranks import Ranks
+from winnow.trainer.training.deepspeed_setup import wrap_in_deepspeed
+from winnow.trainer.runtime.ranks import Ranks
 
 STEPS = 100
 
@@ -27,7 +27,7 @@ def narrow_resnet(device: torch.device) -> tuple[torch.nn.Module, torch.optim.Op
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, help="also write the JSON here")
-    ranks, out = Ranks.from_environment(), parser.parse_args().out
+    ranks, out = Ranks.current(), parser.parse_args().out
     images = torch.randn(2, 3, 32, 32, device=ranks.device).contiguous(memory_format=torch.channels_last)
     with ranks.joined(timeout_seconds=60):
         engine = wrap_in_deepspeed(*narrow_resnet(ranks.device), {}, len(images), 1, ranks)

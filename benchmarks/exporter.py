@@ -15,14 +15,14 @@ from pathlib import Path
 import torch
 
 from benchmarks.output import Measurement, publish, summarise
-from trainer.config import MetricsSettings
-from trainer.engine import StepResult
-from trainer.progress import Progress
-from trainer.ranks import Ranks
-from trainer.telemetry.own_compute import OwnComputeClock
-from trainer.telemetry.prometheus import exporting
-from trainer.telemetry.status import LiveStatus
-from trainer.telemetry.steps import RankStatus, StepMonitor
+from winnow.trainer.config import MetricsSettings
+from winnow.trainer.training.engine import StepResult
+from winnow.trainer.training.progress import Progress
+from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.telemetry.own_compute import OwnComputeClock
+from winnow.trainer.telemetry.prometheus import exporting
+from winnow.trainer.telemetry.status import LiveStatus
+from winnow.trainer.training.step_monitor import RankStatus, StepMonitor
 
 LOSS_NAMES = ("classification", "contrastive", "kl")
 

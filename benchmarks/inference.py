@@ -15,19 +15,19 @@ import torch
 from benchmarks.output import Measurement, publish, summarise
 from benchmarks.photographs import find_photographs, link_class_folders
 from benchmarks.timing import python_seconds, seconds, winnow_seconds
-from trainer.api import train
-from trainer.config import RuntimeSettings
-from trainer.data import load_data
-from trainer.hardware import use_bf16
-from trainer.job import build_setup
-from trainer.ranks import Ranks
-from trainer.recipe_files import load_recipe
-from trainer.run_folder import RunFolder
-from trainer.telemetry.status import LiveStatus
+from winnow import train
+from winnow.trainer.config import RuntimeSettings
+from winnow.trainer.training.data import load_data
+from winnow.trainer.runtime.device import use_bf16
+from winnow.trainer.training.job import build_setup
+from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.recipes.loading import load_recipe
+from winnow.trainer.runs.folder import RunFolder
+from winnow.trainer.telemetry.status import LiveStatus
 
 MODEL, IMAGE_SIZE = "resnet18.tv_in1k", 128
 SETTINGS = {"model.name": MODEL, "data.image_size": IMAGE_SIZE}
-RANKS = Ranks.from_environment()
+RANKS = Ranks.current()
 
 
 def evaluation_seconds(audit: RunFolder) -> float:

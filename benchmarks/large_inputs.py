@@ -7,11 +7,11 @@ import pyarrow as pa
 import torch
 
 from benchmarks.photographs import PACKED_SIZES, generate_photographs, link_class_folders
-from data_pipelines.index import INDEX_FILE, MANIFEST_FILE
-from data_pipelines.pack import pack
-from data_pipelines.tables import read_parquet, write_parquet
-from trainer.run_folder import write_json
-from trainer.table import SampleTable
+from winnow.data_pipelines.index import INDEX_FILE, MANIFEST_FILE
+from winnow.data_pipelines.packing.pack import pack
+from winnow.data_pipelines.tables import read_parquet, write_parquet
+from winnow.trainer.runs.folder import write_json
+from winnow.trainer.samples.table import SampleTable
 
 _STORED = 1000
 

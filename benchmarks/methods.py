@@ -9,7 +9,7 @@ Meta-learners get two training images a class as their trusted split, and no met
 import argparse
 
 from benchmarks.cases import Run, case_parser, print_table, run_all
-from trainer.methods import METHODS
+from winnow.trainer.methods import METHODS
 
 SIZE = {
     "model.name": "resnet18.tv_in1k",

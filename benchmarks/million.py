@@ -18,8 +18,8 @@ from sklearn.metrics import f1_score
 
 from benchmarks.audit import RANKS, run_audit
 from benchmarks.output import Measurement, publish
-from trainer.audit.feature_file import FeatureFile
-from trainer.hardware import keep_freed_memory
+from winnow.trainer.models.feature_file import FeatureFile
+from winnow.trainer.runtime.device import keep_freed_memory
 
 SAMPLES, CLASSES, WIDTH = 1_000_000, 1000, 384
 

@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from benchmarks.output import Measurement, publish, summarise
 from benchmarks.reader import read_an_epoch
-from data_pipelines import reader
-from data_pipelines.index import (
+from winnow.data_pipelines.loading import reader
+from winnow.data_pipelines.index import (
     INDEX_FILE,
     INDEX_SCHEMA,
     MANIFEST_FILE,
@@ -26,9 +26,9 @@ from data_pipelines.index import (
     Shard,
     image_digest,
 )
-from data_pipelines.pack import SHARD_BYTES
-from data_pipelines.storage import locate, read_file, write_file
-from data_pipelines.tables import write_parquet
+from winnow.data_pipelines.packing.pack import SHARD_BYTES
+from winnow.data_pipelines.storage import locate, read_file, write_file
+from winnow.data_pipelines.tables import write_parquet
 from tests.s3 import BUCKET, s3_server
 
 IMAGE_BYTES = 25_000

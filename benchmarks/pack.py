@@ -19,7 +19,7 @@ from PIL import Image, ImageOps
 
 from benchmarks.output import Measurement, publish, summarise
 from benchmarks.photographs import find_photographs, generate_photographs, link_class_folders
-from data_pipelines.cores import usable_cores
+from winnow.data_pipelines.cores import usable_cores
 
 SHORT_SIDE = 256
 MEMORY_GROWTH = 4
@@ -62,7 +62,7 @@ def run_baseline(source: Path, out: Path, workers: int) -> None:
 
 def measure(program: str, source: Path, workers: int) -> Measurement:
     out = source.with_name("out")
-    start = ["-m", "trainer", "pack"] if program == "winnow" else ["-m", "benchmarks.pack", "--baseline"]
+    start = ["-m", "winnow", "pack"] if program == "winnow" else ["-m", "benchmarks.pack", "--baseline"]
     command = [sys.executable, *start, str(source), "--out", str(out), "--workers", str(workers)]
     started = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:

@@ -14,12 +14,12 @@ import webdataset
 
 from benchmarks.output import Measurement, publish, summarise
 from benchmarks.photographs import PACKED_SIZES, generate_photographs, link_class_folders
-from data_pipelines.index import Dataset
-from data_pipelines.loader import encoded_steps
-from data_pipelines.order import block_size, shuffled_plan
-from data_pipelines.pack import pack
-from data_pipelines.randomness import keyed_rng
-from data_pipelines.reader import ShardReader
+from winnow.data_pipelines.index import Dataset
+from winnow.data_pipelines.loading.loader import encoded_steps
+from winnow.data_pipelines.loading.order import block_size, shuffled_plan
+from winnow.data_pipelines.packing.pack import pack
+from winnow.data_pipelines.randomness import keyed_rng
+from winnow.data_pipelines.loading.reader import ShardReader
 
 
 def read_an_epoch(dataset: Dataset, batch_size: int = 256) -> None:

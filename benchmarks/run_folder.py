@@ -16,12 +16,12 @@ import torch
 from benchmarks.large_inputs import add_news, packed_set
 from benchmarks.output import Measurement, publish, summarise
 from benchmarks.timing import first_step_seconds, seconds, winnow_seconds
-from trainer.audit.findings import Findings, mapped_rows
-from trainer.job import Job, run_job
-from trainer.loop import Trainer
-from trainer.methods import build_method
-from trainer.models import save_delivered_model
-from trainer.recipe_files import load_recipe
+from winnow.trainer.training.results import Findings, mapped_rows
+from winnow.trainer.training.job import Job, run_job
+from winnow.trainer.training.loop import Trainer
+from winnow.trainer.methods import build_method
+from winnow.trainer.models.network import save_delivered_model
+from winnow.trainer.recipes.loading import load_recipe
 
 SIZES = (1000, 1_000_000)
 # Small images, so that the first step is not most of the time to it.

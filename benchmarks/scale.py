@@ -15,20 +15,20 @@ import torch
 from benchmarks.large_inputs import add_news, packed_set
 from benchmarks.output import Measurement, publish, summarise
 from benchmarks.timing import first_step_seconds, seconds, winnow_seconds
-from data_pipelines.order import BLOCK, shuffled_plan
-from data_pipelines.randomness import keyed_rng
-from trainer.hardware import keep_freed_memory
-from trainer.methods.auto import PosteriorCorrection
-from trainer.methods.snscl.correction import MixtureCorrection
-from trainer.ranks import Ranks
-from trainer.recipe_files import load_recipe
-from trainer.table import SampleTable
+from winnow.data_pipelines.loading.order import BLOCK, shuffled_plan
+from winnow.data_pipelines.randomness import keyed_rng
+from winnow.trainer.runtime.device import keep_freed_memory
+from winnow.trainer.methods.auto import PosteriorCorrection
+from winnow.trainer.methods.snscl.correction import MixtureCorrection
+from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.recipes.loading import load_recipe
+from winnow.trainer.samples.table import SampleTable
 
 SIZES = [(1_000_000, 14), (1_000_000, 5000), (10_000_000, 14)]
 
 
 def end_of_epoch(samples: int, classes: int, repeats: int) -> dict[str, Measurement]:
-    ranks, table = Ranks.from_environment(), SampleTable(torch.randint(classes, (samples,)), classes)
+    ranks, table = Ranks.current(), SampleTable(torch.randint(classes, (samples,)), classes)
     setup: Any = SimpleNamespace(recipe=load_recipe(), table=table, class_count=classes, ranks=ranks)
     snscl, auto = MixtureCorrection(setup), PosteriorCorrection(setup)
     state = sum(buffer.nbytes for part in (table, snscl) for buffer in part.buffers())

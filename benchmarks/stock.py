@@ -15,9 +15,9 @@ import torch
 import torch.nn.functional as F
 from torchvision import datasets, transforms
 
-from data_pipelines.cores import usable_cores
-from trainer.config import RuntimeSettings
-from trainer.hardware import use_bf16
+from winnow.data_pipelines.cores import usable_cores
+from winnow.trainer.config import RuntimeSettings
+from winnow.trainer.runtime.device import use_bf16
 
 
 def make_loader(

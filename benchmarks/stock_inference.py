@@ -11,7 +11,7 @@ import timm
 import torch
 from torchvision import datasets, transforms
 
-from data_pipelines.cores import usable_cores
+from winnow.data_pipelines.cores import usable_cores
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 # Runs `winnow train`, and leaves as soon as its first step is done.
 _FIRST_STEP = """
 import os, sys
-from trainer import cli, engine
+from winnow.trainer import cli, engine
 step = engine.Engine.step
 engine.Engine.step = lambda *arguments: (step(*arguments), os._exit(0))
 sys.exit(cli.main() or 1)
@@ -27,7 +27,7 @@ def python_seconds(*arguments: object) -> float:
 
 
 def winnow_seconds(*arguments: object) -> float:
-    return python_seconds("-m", "trainer", *arguments)
+    return python_seconds("-m", "winnow", *arguments)
 
 
 def first_step_seconds(*flags: object) -> float:

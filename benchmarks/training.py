@@ -17,9 +17,9 @@ import torch
 from benchmarks.methods import EVERY_METHOD
 from benchmarks.output import Measurement, publish, summarise
 from benchmarks.photographs import PACKED_SIZES, generate_photographs, link_class_folders
-from data_pipelines.cores import usable_cores
-from data_pipelines.pack import pack
-from trainer.run_folder import RunFolder
+from winnow.data_pipelines.cores import usable_cores
+from winnow.data_pipelines.packing.pack import pack
+from winnow.trainer.runs.folder import RunFolder
 
 BASELINES = ("torchvision", "timm")
 _TRUSTED_IMAGES = 50  # only the meta-learners read them
@@ -48,7 +48,7 @@ def time_winnow(
     }
     flags = [f"--set={key}={value}" for key, value in settings.items()]
     command = ["train", "--data", str(dataset), "--out", str(run.path), "--method", method, *flags]
-    subprocess.run([sys.executable, "-m", "trainer", *command], check=True, stdout=sys.stderr)
+    subprocess.run([sys.executable, "-m", "winnow", *command], check=True, stdout=sys.stderr)
     return [
         {"images_per_second": epoch.images_per_second, "data_wait_share": epoch.data_wait_share}
         for epoch in run.read_metrics()[1:]

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-# Named one by one: the index's package called `winnow` is not this project.
+# Named one by one, because Winnow itself is installed from a checkout and not from an index.
 EXTRA_PACKAGES = {
     "cloud": "aiohttp gcsfs s3fs",
     "dali-cuda12": "'nvidia-dali-cuda120>=2.4'",

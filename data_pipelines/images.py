@@ -9,7 +9,7 @@ import cykooz_resizer as resizer
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, JpegImagePlugin, UnidentifiedImageError
 
-from data_pipelines.jpeg_segments import is_well_formed
+from winnow.data_pipelines.jpeg_segments import is_well_formed
 
 MAX_PIXELS = 150_000_000
 

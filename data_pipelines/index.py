@@ -12,13 +12,14 @@ from pydantic import BaseModel, ValidationError
 from upath import UPath
 from xxhash import xxh3_64_intdigest
 
-from data_pipelines.errors import WinnowError
-from data_pipelines.storage import Location, exists, locate, read_file
-from data_pipelines.tables import read_parquet
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.storage import Location, exists, locate, read_file
+from winnow.data_pipelines.tables import read_parquet
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "dataset.json"  # written last: without it, a folder is no data set
 INDEX_FILE = "index.parquet"
+PROGRESS_FOLDER = ".packing"  # there while a pack is under way
 
 Split = Literal["train", "val", "test", "trusted"]
 SPLITS: tuple[Split, ...] = get_args(Split)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import tenacity
 from upath import UPath
 
-from data_pipelines.errors import StorageError, WinnowError, import_extra, path_mistake
+from winnow.data_pipelines.errors import StorageError, WinnowError, import_extra, path_mistake
 
 Location = str | os.PathLike[str] | UPath
 T = TypeVar("T")
@@ -33,7 +33,11 @@ def locate(location: Location) -> UPath:
     if not is_url(location):
         return UPath(Path(str(location)).expanduser().resolve())
     # Other processes write to the same folders, so a remembered listing would mislead.
-    return UPath(str(location), use_listings_cache=False, **_client_options(url_scheme(location)))
+    path = UPath(str(location), use_listings_cache=False, **_client_options(url_scheme(location)))
+    if path.protocol == "s3":
+        # Nested retries would multiply to half an hour. This client is ours alone, as its options are.
+        path.fs.retries = 1
+    return path
 
 
 def url_scheme(url: Location) -> str:
@@ -47,7 +51,6 @@ def _client_options(scheme: str) -> dict[str, Any]:
     """Make a client give up on a silent server, and leave the retrying to `with_retries`."""
     client = import_extra(_CLIENTS[scheme], "cloud")
     if scheme == "s3":
-        client.S3FileSystem.retries = 1  # not an option; its nested retries would multiply to half an hour
         limits = {"read_timeout": _SILENCE_SECONDS, "retries": {"total_max_attempts": 1}}
         return {"config_kwargs": limits | {"max_pool_connections": PARALLEL_REQUESTS}}
     if scheme in _WEB:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from upath import UPath
 
-from data_pipelines.storage import read_file, write_file
+from winnow.data_pipelines.storage import read_file, write_file
 
 # Spreadsheets run cells that start with one of these. The apostrophe is here so that escaping can be undone,
 # and the space because readers skip it.

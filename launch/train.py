@@ -2,7 +2,7 @@
 
 import sys
 
-from trainer.cli import main
+from winnow.trainer.cli import main
 
 if __name__ == "__main__":
     sys.exit(main(["train", *sys.argv[1:]]))

@@ -6,9 +6,9 @@ os.environ.update(GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1", AWS_EC2_METADATA_
 import pytest
 import torch
 
-from data_pipelines.pack import pack
 from tests.processes import Jobs
 from tests.tiny import write_shapes
+from winnow.data_pipelines.packing.pack import pack
 
 # Tests run beside the processes that they start. Threads that spin for each other would only slow both.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -4,13 +4,13 @@ import sys
 
 import torch
 
-from trainer.cli import main
-from trainer.loop import Trainer
+from winnow.trainer.cli import main
+from winnow.trainer.training.loop import Trainer
 
 
 def train_and_dump(self, train=Trainer.train):
     train(self)
-    state = self.engine.state() | self.table.settled.state_dict(prefix="table.")
+    state = self.state()
     torch.save(state, f"{self.run.path}/rank{self.ranks.rank}.pt")
 
 

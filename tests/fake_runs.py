@@ -7,11 +7,19 @@ import pyarrow as pa
 import safetensors.numpy
 from PIL import Image
 
-from data_pipelines.index import Dataset
-from data_pipelines.pack import pack
-from data_pipelines.storage import locate
-from data_pipelines.tables import read_parquet, write_parquet
-from trainer.run_folder import VERDICTS, EpochMetrics, Mixture, RunFolder, RunInfo, Summary, write_json
+from winnow.data_pipelines.index import Dataset
+from winnow.data_pipelines.packing.pack import pack
+from winnow.data_pipelines.storage import locate
+from winnow.data_pipelines.tables import read_parquet, write_parquet
+from winnow.trainer.runs.folder import (
+    VERDICTS,
+    EpochMetrics,
+    Mixture,
+    RunFolder,
+    RunInfo,
+    Summary,
+    write_json,
+)
 
 MARKUP = "</script><img src=x onerror=alert(1)>"
 FORMULA = "=1+1"

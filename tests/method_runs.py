@@ -4,9 +4,7 @@ As a script under a launcher, it trains every case on all ranks: method_runs.py 
 """
 
 import sys
-from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import safetensors.torch
@@ -14,18 +12,20 @@ import torch
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
 from torch import nn
 
-from tests.tiny import SPLIT_INVARIANT, TINY
-from trainer.job import run_job
-from trainer.loop import Trainer
-from trainer.methods import METHODS, build_method
-from trainer.models import portable
-from trainer.ranks import Ranks
-from trainer.recipe_files import load_recipe
-from trainer.small_networks import SevenLayerCNN
+from tests.tiny import SPLIT_INVARIANT, TINY, with_weights
+from winnow.trainer.methods import METHODS, build_method
+from winnow.trainer.models.small_networks import SevenLayerCNN
+from winnow.trainer.models.weights import portable
+from winnow.trainer.recipes.loading import load_request
+from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.training.job import run_job
+from winnow.trainer.training.loop import Trainer
+from winnow.trainer.training.method_context import method_context
 
 NAMES = [name for name in METHODS if name != "auto"]
 EXTRAS = {"mixup.alpha": 1.0, "weight_average.momentum": 0.9}
 CASES = {name + suffix: (name + suffix, {}) for name in NAMES for suffix in ("", "+snscl")} | {
+    "auto": ("auto", {}),
     "ce with extras": ("ce", EXTRAS),
     "co-teaching+snscl with extras": ("co-teaching+snscl", EXTRAS),
     "mlc+snscl with extras": ("mlc+snscl", EXTRAS),
@@ -49,12 +49,15 @@ SETTINGS = TINY | {
 }
 ANY_SPLIT = SPLIT_INVARIANT | {"model.name": "one_layer_cnn.plain", "epochs": 2}
 
-default_cfgs = generate_default_cfgs({"one_layer_cnn.normalised": {}, "one_layer_cnn.plain": {}})
+default_cfgs = generate_default_cfgs(
+    {f"one_layer_cnn.{tag}": {"classifier": "fc"} for tag in ("normalised", "plain")}
+)
 
 
 class OneLayerCNN(SevenLayerCNN):
     def __init__(self, normalised, num_classes=4, in_chans=3):
         nn.Module.__init__(self)
+        self.num_classes, self.num_features = num_classes, 16
         norm = nn.BatchNorm2d(16) if normalised else nn.Identity()
         self.stages = nn.Sequential(nn.Sequential(nn.Conv2d(in_chans, 16, 4, 4), norm, nn.ReLU()))
         self.hidden = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
@@ -76,22 +79,25 @@ def train_case(data, out, case, settings=None, before=None):
     method, own = CASES.get(case, (case, {}))
     places = {"data.path": str(data), "out": str(out), "method": method}
 
+    settings = SETTINGS | own | places | (settings or {})
+    if method == "auto":
+        settings |= with_weights(settings["model.name"], Path(data).parent)
+
     def work(job):
-        trainer = Trainer(build_method(job.setup), job.run, job.started)
+        trainer = Trainer(build_method(job.recipe, method_context(job)), job)
         if before:
             before(trainer)
         trainer.train()
         raise Done(trainer)
 
     with pytest.raises(Done) as done:
-        run_job(load_recipe(None, SETTINGS | own | places | (settings or {})), work)
+        run_job(load_request(None, settings), work, None)
     return done.value.args[0]
 
 
 def train_on_every_rank(data, folder):
-    ranks = Ranks.from_environment()
-    # One process group for all the runs.
-    with ranks.joined(240), patch.object(Ranks, "joined", lambda *_: nullcontext()):
+    ranks = Ranks.current()
+    with ranks.joined(240):  # the runs take this group for their caller's
         for case in FULL_CASES:
             state = train_case(data, folder / case, case, ANY_SPLIT).engine.state()
             safetensors.torch.save_file(portable(state), folder / f"{case}.{ranks.rank}")

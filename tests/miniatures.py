@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 from scipy.io import savemat
 
-from data_pipelines.reader import ShardReader
+from winnow.data_pipelines.loading.reader import ShardReader
 
 COLOURS = [(220, 30, 30), (30, 220, 30), (30, 30, 220)]
 TRAIN = 30

@@ -20,20 +20,20 @@ import psutil
 import torch
 
 from tests.loopback import loopback_store
-from tests.tiny import TINY, flags, weights
-from trainer.cli import main
+from tests.tiny import TINY, flags, weights, with_weights
+from winnow.trainer.cli import main
 
 PATIENCE = 180  # seconds; only a failing test waits this long
-STEP = "trainer.engine:Engine.step"
+STEP = "winnow.trainer.training.engine:Engine.step"
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         *(
             "tests.processes",
-            "trainer.train",
-            "trainer.audit.report",
-            "data_pipelines.decoders.dali",
+            "winnow.trainer.commands.train",
+            "winnow.trainer.report.run_page",
+            "winnow.data_pipelines.loading.decoders.dali",
             "pytest",
         ),
         *("deepspeed.runtime.engine", "torch.utils.cpp_extension", "sklearn.manifold", "s3fs", "pandas"),
@@ -203,16 +203,17 @@ class TrainingJob:
 
 
 class Jobs(ExitStack):
-    """Starts training jobs, and leaves none behind."""
+    """Starts jobs of the default method, probe included, and leaves none behind."""
 
     def __init__(self, data, folder):
         super().__init__()
         self.data, self.out, self._folder, self._numbers = data, folder / "run", folder, itertools.count()
+        self._weights = with_weights(TINY["model.name"], folder)
 
     def start(self, *faults, ranks=1, settings=None, data=None, out=None):
-        arguments = ["train", f"--data={data or self.data}", f"--out={out or self.out}", "--method=ce+snscl"]
+        arguments = ["train", f"--data={data or self.data}", f"--out={out or self.out}"]
         logs = self._folder / f"logs-{next(self._numbers)}"
-        job = TrainingJob([*arguments, *flags(TINY | (settings or {}))], ranks, faults, logs)
+        job = TrainingJob([*arguments, *flags(TINY | self._weights | (settings or {}))], ranks, faults, logs)
         self.callback(job.kill)
         return job
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
-from data_pipelines.storage import locate
 from tests.processes import free_ports
 from tests.servers import certificate, fetch, serving
+from winnow.data_pipelines.storage import locate
 
 BUCKET = "winnow"
 

@@ -6,17 +6,17 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from data_pipelines.index import TRUTH_NO_CLASS
 from tests.tiny import CPU, ONE_RANK, TINY, run, train_command
-from trainer.api import WinnowError, audit, predict, train
-from trainer.audit.feature_file import FeatureFile
-from trainer.audit.noise_model import Posterior
-from trainer.audit.probe import probe
-from trainer.audit.ridge import Ridge, SoftLabels
-from trainer.audit.scoring import calibration_error, score_detection
-from trainer.audit.verdicts import Verdicts, judge
-from trainer.run_folder import VERDICTS
-from trainer.table import SampleTable
+from winnow import WinnowError, audit, predict, train
+from winnow.data_pipelines.index import TRUTH_NO_CLASS
+from winnow.trainer.audit.noise_model import Posterior
+from winnow.trainer.audit.probe import probe
+from winnow.trainer.audit.ridge import Ridge, SoftLabels
+from winnow.trainer.audit.scoring import calibration_error, score_detection
+from winnow.trainer.audit.verdicts import Verdicts, judge
+from winnow.trainer.models.feature_file import FeatureFile
+from winnow.trainer.runs.folder import VERDICTS
+from winnow.trainer.samples.table import SampleTable
 
 
 def feature_file(features):
@@ -113,7 +113,7 @@ def test_samples_left_out_of_the_noise_models_fit_are_judged_as_well_as_the_rest
     labels = (truth + (rng.random(3000) < 0.25)) % 6
     features = clusters(truth, 2.0)
     whole = verdicts_for(features, labels)
-    monkeypatch.setattr("trainer.audit.noise_model._FIT_SAMPLES", 1000)
+    monkeypatch.setattr("winnow.trainer.audit.noise_model._FIT_SAMPLES", 1000)
     sampled = verdicts_for(features, labels)
     assert 0 < np.abs(sampled.clean_probability - whole.clean_probability).mean() < 0.03
     assert score_detection(sampled, labels, truth).f1 > score_detection(whole, labels, truth).f1 - 0.02
@@ -198,7 +198,7 @@ def test_a_size_that_the_model_cannot_take_is_refused_and_leaves_the_folder_free
 )
 def test_only_a_probe_or_pnp_calls_an_image_out_of_distribution(monkeypatch, probed_rate, flattens, verdict):
     posterior = Posterior(torch.tensor([[0, 1]]), torch.tensor([[0.1, 0.2, 0.0, 0.7]]), 1.0)
-    monkeypatch.setattr("trainer.audit.verdicts.infer_true_classes", lambda *_: posterior)
+    monkeypatch.setattr("winnow.trainer.audit.verdicts.infer_true_classes", lambda *_: posterior)
     table = SampleTable(torch.tensor([0]), 2)
     table.settled.probed_noise_rate.fill_(probed_rate)
     assert judge(table, False, flattens).verdict.tolist() == [VERDICTS.index(verdict)]

@@ -8,19 +8,19 @@ import tomllib
 import pytest
 import yaml
 
-from data_pipelines.errors import EXTRA_PACKAGES, WinnowError
-from data_pipelines.pack import pack
-from data_pipelines.sources.table import read_labels
-from data_pipelines.tables import read_parquet
 from tests.fake_runs import make_run
 from tests.miniatures import class_folders, picture, stored, write
 from tests.tiny import ROOT, TINY
-from trainer.api import export, predict, train
-from trainer.audit.report import report
-from trainer.cli import build_parser, main
-from trainer.data import load_data
-from trainer.recipe_files import load_recipe
-from trainer.run_folder import RunFolder
+from winnow import export, predict, report, train
+from winnow.data_pipelines.errors import EXTRA_PACKAGES, WinnowError
+from winnow.data_pipelines.index import Dataset
+from winnow.data_pipelines.packing.pack import pack
+from winnow.data_pipelines.sources.table import read_labels
+from winnow.data_pipelines.tables import read_parquet
+from winnow.trainer.cli import build_parser, main
+from winnow.trainer.recipes.loading import load_recipe
+from winnow.trainer.runs.folder import RunFolder
+from winnow.trainer.training.data import load_data
 
 TWO = "path,label\ncat/0.jpg,a\ndog/1.jpg,b\n"
 
@@ -42,7 +42,7 @@ def pack_table(photos, text):
 
 def relabelled(data, table):
     recipe = load_recipe(settings={"data.path": str(data), "data.labels": str(table)})
-    return load_data(recipe, RunFolder(table.parent / "unused")).train
+    return load_data(Dataset(data), recipe).train
 
 
 @pytest.mark.parametrize(

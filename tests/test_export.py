@@ -8,17 +8,17 @@ import safetensors.torch
 import timm
 import torch
 
-from data_pipelines.errors import WinnowError
-from data_pipelines.index import Dataset
-from data_pipelines.pack import pack
-from data_pipelines.sources.table import read_labels
-from data_pipelines.tables import read_parquet
 from tests.fake_runs import FORMULA, make_dataset, make_run
 from tests.servers import library
-from trainer.audit.report.label_table import LabelTable
-from trainer.cli import main
-from trainer.export import export
-from trainer.models import load_delivered_model
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.index import Dataset
+from winnow.data_pipelines.packing.pack import pack
+from winnow.data_pipelines.sources.table import read_labels
+from winnow.data_pipelines.tables import read_parquet
+from winnow.trainer.cli import main
+from winnow.trainer.commands.export import export
+from winnow.trainer.models.weights import load_delivered_model
+from winnow.trainer.runs.label_table import LabelTable
 
 
 @pytest.fixture(scope="module")

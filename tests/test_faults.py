@@ -12,12 +12,12 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from data_pipelines.index import Dataset
-from data_pipelines.pack import pack
 from tests.processes import STEP, Before, Gate, Raise, StepLog, assert_same_model, checkpoint_names
 from tests.servers import require_root, run_checked
 from tests.tiny import newest_checkpoint, weights, write_shapes
-from trainer.run_folder import RunFolder
+from winnow.data_pipelines.index import Dataset
+from winnow.data_pipelines.packing.pack import pack
+from winnow.trainer.runs.folder import RunFolder
 
 STOPPED, PEER_LOST, STORAGE_FAILED, FOLDER_BUSY, REFUSED = 143, 75, 74, 73, 2
 OFTEN = {"checkpoint.every_steps": 2}
@@ -74,7 +74,9 @@ def seeded_kills(count):
     rng, die = random.Random(0), Raise(SIGKILL)
 
     def in_write(*fault):
-        return Before("trainer.checkpoints:Checkpoints.save", 1, InCheckpointWrite(Before(*fault)))
+        return Before(
+            "winnow.trainer.training.checkpoints:Checkpoints.save", 1, InCheckpointWrite(Before(*fault))
+        )
 
     kinds = [
         lambda: Before(STEP, rng.randint(2, 3), KillWithin(rng.uniform(0, 0.03))),
@@ -82,16 +84,20 @@ def seeded_kills(count):
             "os:fsync", rng.randint(1, 2), tear_and_die
         ),  # half the tensors, or half the manifest
         lambda: Before(STEP, rng.randint(1, 3), die),
-        lambda: in_write("trainer.checkpoints:write_json", 1, die),  # tensors without their manifest
-        lambda: in_write("trainer.checkpoints:list_names", 1, die),  # before the old ones are removed
+        lambda: in_write(
+            "winnow.trainer.training.checkpoints:write_json", 1, die
+        ),  # tensors without their manifest
+        lambda: in_write(
+            "winnow.trainer.training.checkpoints:list_names", 1, die
+        ),  # before the old ones are removed
     ]
     # The first 17 cannot reach the end of the run: together they keep at most 17 of its 21 steps.
     early = [kinds[number % len(kinds)]() for number in range(count - 3)]
     return [
         *early,
-        Before("trainer.table:SampleTable.settle", 1, die),
-        Before("trainer.train:save_delivered_model", 1, die),
-        Before("trainer.audit.findings:write_json", 1, die),
+        Before("winnow.trainer.samples.table:SampleTable.settle", 1, die),
+        Before("winnow.trainer.commands.train:save_delivered_model", 1, die),
+        Before("winnow.trainer.training.job:write_json", 1, die),
     ]
 
 

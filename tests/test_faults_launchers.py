@@ -9,8 +9,8 @@ import pytest
 from tests.loopback import loopback_store
 from tests.processes import PATIENCE, assert_same_model, checkpoint_names, kill_tree, wait_for
 from tests.servers import program, require_root
-from tests.tiny import BIN, train_command
-from trainer.stopping import is_alive
+from tests.tiny import BIN, TINY, train_command, with_weights
+from winnow.trainer.runtime.stopping import is_alive
 
 
 @pytest.fixture
@@ -35,7 +35,8 @@ def launch(shapes, tmp_path):
                 "sh",
             ]
             launcher = [*alone, BIN / name, f"--nproc-per-node={ranks}", "--master-port=29500"]
-        command = [*launcher, *train_command(shapes, tmp_path / "run", settings=settings)[1:]]
+        settings = with_weights(TINY["model.name"], tmp_path) | (settings or {})
+        command = [*launcher, *train_command(shapes, tmp_path / "run", "auto", settings)[1:]]
         with (tmp_path / "log").open("w") as log:
             started.append(psutil.Popen(command, stdout=log, stderr=log, env=os.environ | environment))
         return started

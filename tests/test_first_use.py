@@ -9,10 +9,10 @@ import pytest
 import torch
 from PIL import Image
 
-from data_pipelines.decoders.torchvision import TorchvisionDecoder
-from data_pipelines.tables import escape_cell, unescape_cell
 from tests.tiny import ONE_RANK, TINY
-from trainer.api import WinnowError, pack, predict, train
+from winnow import WinnowError, pack, predict, train
+from winnow.data_pipelines.loading.decoders.torchvision import TorchvisionDecoder
+from winnow.data_pipelines.tables import escape_cell, unescape_cell
 
 QUICK = TINY | {"epochs": 1, "warmup_epochs": 0}
 
@@ -39,7 +39,7 @@ def test_a_dataset_json_of_ones_own_and_huge_photographs_are_no_obstacle(
             sides.append(boxes[..., 2].max())
             return super().__call__(images, boxes, size)
 
-    monkeypatch.setattr("trainer.predict.make_decoder", lambda _, *rest: Watched(*rest))
+    monkeypatch.setattr("winnow.trainer.commands.predict.make_decoder", lambda _, *rest: Watched(*rest))
     Image.new("RGB", (4000, 3000), "red").save(source / "huge.jpg")
     assert len(predict(run, source)) == 123
     assert max(sides) <= 256

@@ -5,12 +5,12 @@ import warnings
 import pytest
 import torch
 
-from data_pipelines.decoders import make_decoder
 from tests.servers import library
 from tests.tiny import TINY, crops_by_pillow, run, smooth_photographs, train_command
-from trainer.api import audit, predict, train
-from trainer.engine import Engine
-from trainer.run_folder import RunFolder
+from winnow import audit, predict, train
+from winnow.data_pipelines.loading.decoders import make_decoder
+from winnow.trainer.runs.folder import RunFolder
+from winnow.trainer.training.engine import Engine
 
 pytestmark = [
     pytest.mark.gpu,

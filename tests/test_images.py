@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
-from data_pipelines.images import UnusableImage, prepare_image
 from tests.miniatures import encode
 from tests.servers import library
+from winnow.data_pipelines.images import UnusableImage, prepare_image
 
 
 def quadrants(size=(96, 64)):

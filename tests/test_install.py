@@ -30,6 +30,10 @@ def test_a_fresh_install_runs_the_main_job(source, shapes_folder, tmp_path):
     winnow = tmp_path / "env/bin/winnow"
     try:
         run(tmp_path / "env/bin/pip", "install", package)
+        installed = next(tmp_path.glob("env/lib/*/site-packages/winnow_trainer-*/top_level.txt"))
+        assert installed.read_text().split() == ["winnow"]
+        (tmp_path / "trainer.py").write_text("raise SystemExit('the wrong module')")
+        run(tmp_path / "env/bin/python", "-c", "import winnow; winnow.train")
         recipe = ["--config", "fine_grained_snscl.json", *flags(TINY)]
         trained = run(winnow, "train", "--data", shapes_folder, "--out", "run", *recipe)
         assert "torchvision decoder" in trained.stdout and "Test accuracy" in trained.stdout

@@ -9,13 +9,13 @@ import yaml
 
 from tests.cluster import command_line
 from tests.tiny import ROOT
-from trainer.cli import build_parser, main
-from trainer.cli.train import given_settings
-from trainer.k8s.alerts import operator_objects
-from trainer.k8s.examples import generated_files
-from trainer.k8s.node import exit_code, has_finished
-from trainer.k8s.pods import USER_ID
-from trainer.recipe_files import load_recipe
+from winnow.trainer.cli import build_parser, main
+from winnow.trainer.cli.k8s_examples import generated_files
+from winnow.trainer.cli.node import exit_code, has_finished
+from winnow.trainer.cli.train import given_settings
+from winnow.trainer.cluster.alerts import operator_objects
+from winnow.trainer.cluster.pods import USER_ID
+from winnow.trainer.recipes.loading import load_recipe
 
 PLACES = "--data=data", "--out=run"
 
@@ -44,7 +44,7 @@ def test_the_examples_match_their_source():
     files = {
         path.name: path.read_text() for path in (ROOT / "k8s").iterdir() if path.name != "alerts.test.yaml"
     }
-    assert files == generated_files(), "Run: python -m trainer.k8s.examples k8s"
+    assert files == generated_files(), "Run: python -m winnow.trainer.cli.k8s_examples k8s"
 
 
 def test_a_shipped_recipe_needs_only_an_image_and_a_size(printed):
@@ -176,6 +176,6 @@ def test_the_dockerfile_agrees_with_the_project_and_the_manifests():
         name for line in re.findall(r"^COPY (.+) \S+$", dockerfile, re.MULTILINE) for name in line.split()
     ]
     assert all((ROOT / name).exists() and f"!{name}" in allowed for name in copied)
-    assert {"trainer", "data_pipelines", project["readme"]} < set(copied)
+    assert {"winnow", "trainer", "data_pipelines", project["readme"]} < set(copied)
     assert set(re.search(r"EXTRAS=(\S+)", dockerfile)[1].split(",")) < set(project["optional-dependencies"])
     assert f"USER {USER_ID}:{USER_ID}" in dockerfile

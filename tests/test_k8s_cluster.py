@@ -10,9 +10,9 @@ import yaml
 from tests.cluster import TwoHosts, command_line, control_plane
 from tests.processes import checkpoint_names, wait_for
 from tests.tiny import ROOT, TINY, flags
-from trainer.cli import build_parser
-from trainer.cli.k8s import render
-from trainer.run_folder import RunFolder
+from winnow.trainer.cli import build_parser
+from winnow.trainer.cli.k8s import render
+from winnow.trainer.runs.folder import RunFolder
 
 pytestmark = pytest.mark.servers
 

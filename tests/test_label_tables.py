@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_pipelines.errors import WinnowError
-from data_pipelines.index import TRUTH_NO_CLASS, TRUTH_UNKNOWN
-from data_pipelines.pack import pack
-from data_pipelines.sources.table import read_labels
-from data_pipelines.storage import locate
-from data_pipelines.tables import write_csv
 from tests.miniatures import picture, rejected, stored, write, write_lines
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.index import TRUTH_NO_CLASS, TRUTH_UNKNOWN
+from winnow.data_pipelines.packing.pack import pack
+from winnow.data_pipelines.sources.table import read_labels
+from winnow.data_pipelines.storage import locate
+from winnow.data_pipelines.tables import write_csv
 
 CLEAN = "path,label\nimg/0.jpg,007\nimg/1.jpg,NA\nimg/2.jpg,é 1.50\nimg/3.jpg,007\n"
 LABELS = {"img/0.jpg": "007", "img/1.jpg": "NA", "img/2.jpg": "é 1.50", "img/3.jpg": "007"}

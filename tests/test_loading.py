@@ -7,18 +7,18 @@ import torch
 from PIL import Image
 from torchvision.io import decode_image
 
-from data_pipelines.augment import STRONG_DRAWS, strong_augment
-from data_pipelines.decoders import make_decoder
-from data_pipelines.decoders import torchvision as torchvision_decoder
-from data_pipelines.errors import WinnowError
-from data_pipelines.index import Dataset
-from data_pipelines.loader import Loader
-from data_pipelines.order import shuffled_plan
-from data_pipelines.randomness import keyed_rng
-from data_pipelines.reader import ShardReader
-from data_pipelines.views import CENTRAL, Framing
 from tests.servers import library
 from tests.tiny import CPU, crops_by_pillow, smooth_photographs
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.index import Dataset
+from winnow.data_pipelines.loading.augment import STRONG_DRAWS, strong_augment
+from winnow.data_pipelines.loading.decoders import make_decoder
+from winnow.data_pipelines.loading.decoders import torchvision as torchvision_decoder
+from winnow.data_pipelines.loading.loader import Loader
+from winnow.data_pipelines.loading.order import shuffled_plan
+from winnow.data_pipelines.loading.reader import ShardReader
+from winnow.data_pipelines.loading.views import CENTRAL, Framing
+from winnow.data_pipelines.randomness import keyed_rng
 
 
 @pytest.mark.parametrize("name", ["dali", "torchvision"])

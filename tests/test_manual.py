@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from tests.tiny import ROOT
-from trainer import train
-from trainer.cli import main
+from winnow.trainer.cli import main
+from winnow.trainer.commands import train
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALL = {"model.name": "test_resnet", "model.pretrained": False, "data.image_size": 32, "epochs": 2}
@@ -23,8 +23,8 @@ def blocks(page, language):
 def photos(shapes_folder, tmp_path, monkeypatch):
     shutil.copytree(shapes_folder, tmp_path / "photos")
     monkeypatch.chdir(tmp_path)
-    load = train.load_recipe
-    monkeypatch.setattr(train, "load_recipe", lambda config, settings: load(config, SMALL | settings))
+    load = train.load_request
+    monkeypatch.setattr(train, "load_request", lambda config, settings: load(config, SMALL | settings))
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/audit.md", "docs/report.md"])

@@ -10,14 +10,13 @@ import safetensors.torch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from data_pipelines.errors import WinnowError
-from data_pipelines.pack import pack
 from tests.method_runs import ANY_SPLIT, FULL_CASES, NAMES, PLAIN_CASES, SETTINGS, train_case
 from tests.tiny import ROOT, launcher, run, weights, write_shapes
-from trainer.engine import Objective
-from trainer.methods import METHODS
-from trainer.methods.meta_learner import decode_trusted
-from trainer.train import train
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.packing.pack import pack
+from winnow.trainer.commands.train import train
+from winnow.trainer.methods import METHODS
+from winnow.trainer.training.engine import Objective
 
 aten = torch.ops.aten
 
@@ -53,11 +52,34 @@ def crash():
     raise Crash
 
 
+LEARNING = {"epochs": 6, "warmup_epochs": 3, "noise.rate": 0.2}
+
+
+@pytest.fixture(scope="module")
+def plain_weights(data, tmp_path_factory):
+    return train_case(data, tmp_path_factory.mktemp("plain"), "ce", LEARNING).method.network.classifier.weight
+
+
+@pytest.mark.parametrize("case", ["auto", "ce+snscl", "co-teaching", "dividemix"])
+def test_a_method_that_corrects_or_selects_believes_wrong_labels_less_than_plain_training(
+    case, data, tmp_path
+):
+    def belief_in_wrong_labels(case):
+        trainer = train_case(data, tmp_path / case, case, {"epochs": 8, "warmup_epochs": 3})
+        wrong = trainer.job.data.train.label != trainer.job.data.truth
+        return (-trainer.table.loss[wrong]).exp().mean()
+
+    assert belief_in_wrong_labels(case) < 0.6 * belief_in_wrong_labels("ce")
+
+
 @pytest.mark.parametrize("case", [*PLAIN_CASES, "dividemix+snscl", "pnp-soft+snscl"])
-def test_a_method_learns_the_shapes(case, data, tmp_path):
-    trainer = train_case(data, tmp_path, case, {"epochs": 6, "warmup_epochs": 3, "noise.rate": 0.2})
+def test_a_method_learns_the_shapes_in_its_own_way(case, data, plain_weights, tmp_path):
+    trainer = train_case(data, tmp_path, case, LEARNING)
     assert trainer.progress.history[-1].test_accuracy > 0.9
     assert not any(epoch.skipped_steps for epoch in trainer.progress.history)
+    if case != "ce":
+        differs = torch.ne(trainer.method.delivered.classifier.weight, plain_weights)
+        assert differs.float().mean() > 0.5, "it trained what plain cross-entropy trains"
 
 
 @pytest.mark.parametrize("case", FULL_CASES)
@@ -71,8 +93,7 @@ def test_a_method_resumes_bit_for_bit_in_the_middle_of_an_epoch(case, data, tmp_
         data, tmp_path / "broken", case, settings, lambda trainer: starts.append(trainer.progress.total_steps)
     )
     assert starts == [10]
-    assert_same(resumed.engine.state(), unbroken.engine.state())
-    assert_same(resumed.table.settled.state_dict(), unbroken.table.settled.state_dict())
+    assert_same(resumed.state(), unbroken.state())
 
 
 class Waits(TorchDispatchMode):
@@ -128,10 +149,10 @@ def test_a_step_never_waits_for_the_device_and_its_forward_pass_is_one_graph(cas
     def watch(trainer):
         step, forward = trainer.engine.step, Objective.forward
 
-        def compiled_too(objective, batch):
+        def compiled_too(objective, *arguments):
             torch.compiler.reset()
-            loss = torch.compile(forward, fullgraph=True, backend="eager")(objective, batch)[0]
-            result = forward(objective, batch)
+            loss = torch.compile(forward, fullgraph=True, backend="eager")(objective, *arguments)[0]
+            result = forward(objective, *arguments)
             compared.append(torch.allclose(loss, result[0]))
             return result
 
@@ -227,7 +248,7 @@ def test_pnp_computes_only_the_views_and_gradients_that_it_uses(settings, gradie
     one_step = {"epochs": 1, "warmup_epochs": 0, "batch_size": 100}
     trainer = train_case(data, tmp_path, "pnp-soft", one_step | settings, watch)
     assert seen == gradients
-    assert trainer.method.views == len(gradients)
+    assert trainer.method.needs.views == len(gradients)
 
 
 def test_the_keep_rate_follows_the_mixture_unless_given(data, tmp_path):
@@ -254,7 +275,7 @@ def test_mw_net_learns_to_give_large_losses_less_weight(data, tmp_path):
 def test_mlc_learns_to_correct_labels(data, tmp_path):
     trainer = train_case(data, tmp_path, "mlc", {"epochs": 10, "noise.rate": 0.4, "mlc.lr": 0.003})
     method = trainer.method
-    images, truth = decode_trusted(method.setup, 0, 12)
+    images, truth = method.context.trusted_images(0, 12)
     corrected = method.teacher.corrected_labels(method.network(images)[0], torch.eye(4)[(truth + 1) % 4])
     assert corrected[range(12), truth].mean() > 0.3  # it starts at 0.025
 
@@ -274,7 +295,7 @@ def test_a_meta_learner_asks_for_trusted_images_and_leaves_the_folder_free(metho
 
 def test_damaged_trusted_images_are_refused(data, tmp_path):
     def damage(trainer):
-        splits = trainer.setup.splits
+        splits = trainer.job.data.splits
         splits["trusted"] = replace(splits["trusted"], digest=splits["trusted"].digest + 1)
 
     with pytest.raises(WinnowError, match="trusted image"):
@@ -300,3 +321,23 @@ def test_the_manuals_example_method_trains(shapes, tmp_path, monkeypatch):
     monkeypatch.setitem(METHODS, "bootstrap", module["Bootstrap"])
     settings = SETTINGS | {"bootstrap.trust": 0.9, "epochs": 6}
     assert train(shapes, tmp_path, method="bootstrap+snscl", settings=settings).test_accuracy > 0.9
+
+
+def test_a_method_that_leaves_a_tensor_out_of_its_state_is_told_so(shapes, tmp_path, monkeypatch):
+    class Forgetful(METHODS["ce"]):
+        def __init__(self, settings, context):
+            super().__init__(settings, context)
+            self.register_buffer("counts", torch.zeros(3))
+
+    monkeypatch.setitem(METHODS, "forgetful", Forgetful)
+    with pytest.raises(TypeError, match=r"Forgetful\.state\(\) leaves out counts"):
+        train_case(shapes, tmp_path, "forgetful")
+
+
+def test_gradient_clipping_passes_through_to_deepspeed(data, tmp_path):
+    start = []
+    settings = {"epochs": 1, "deepspeed.gradient_clipping": 1e-6, "optimizer.weight_decay": 0}
+    trainer = train_case(
+        data, tmp_path, "ce", settings, lambda t: start.append(t.method.network.classifier.weight.clone())
+    )
+    assert 0 < (trainer.method.network.classifier.weight - start[0]).abs().max() < 1e-5

@@ -2,7 +2,6 @@
 
 import copy
 from math import exp, log, log2
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,13 +10,13 @@ from scipy.spatial.distance import jensenshannon
 from scipy.stats import beta
 from torch import nn
 
-from data_pipelines.augment import strong_augment
-from trainer.methods import build_method, cdr, dividemix, mixup, pnp, selection, sft
-from trainer.methods.base import Batch, Draws
-from trainer.methods.divergences import jensen_shannon
-from trainer.ranks import Ranks
-from trainer.recipe_files import load_recipe
-from trainer.table import SampleTable
+from winnow.data_pipelines.loading.augment import strong_augment
+from winnow.trainer.methods import build_method, cdr, dividemix, method_class, mixup, pnp, selection, sft
+from winnow.trainer.methods.base import Batch, Context, Step
+from winnow.trainer.methods.divergences import jensen_shannon
+from winnow.trainer.recipes.loading import load_recipe
+from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.samples.table import SampleTable
 
 ALONE = Ranks(0, 1, 0, 1, torch.device("cpu"))
 LABELS = torch.tensor([0, 0, 1, 2, 0, 1, 2, 0])
@@ -40,28 +39,25 @@ class Linear(nn.Module):
 def make(name, settings=None):
     """A method past its warm-up, on a linear network."""
     torch.manual_seed(0)
-    fixed = {"method": name, "warmup_epochs": 0, "optimizer.head_lr_factor": 2}
-    setup = SimpleNamespace(
-        recipe=load_recipe(None, fixed | (settings or {})),
-        table=SampleTable(LABELS, 3),
-        class_count=3,
-        ranks=ALONE,
-        passes=SimpleNamespace(bf16=False),
-        new_network=Linear,
-        is_warmup=lambda epoch: False,
+    context = Context(
+        SampleTable(LABELS, 3, method_class(name).traits.columns), ALONE, 0, 2.0, False, Linear, None, None
     )
-    return build_method(setup)
+    return build_method(load_recipe(None, {"method": name} | (settings or {})), context)
 
 
 def soft_batch():
     generator = torch.Generator().manual_seed(1)
     views = torch.randint(256, (3, 8, 3, 2, 2), generator=generator, dtype=torch.uint8)
     targets = 0.8 * torch.eye(3)[LABELS] + 0.2 * torch.rand(8, 3, generator=generator).softmax(dim=1)
-    return Batch(views, torch.arange(8), torch.ones(8, dtype=torch.bool), LABELS, targets, {})
+    return Batch(views, torch.arange(8), torch.ones(8, dtype=torch.bool), LABELS, targets)
 
 
-def draws():
-    return Draws((0,), torch.arange(8), 8)
+def step():
+    return Step((0,), torch.arange(8), 8, 0.1)
+
+
+def output_of(method, batch):
+    return method(batch, method.prepare(batch, step()))
 
 
 def total(output):
@@ -129,7 +125,7 @@ def test_co_teaching_against_a_naive_version():
     )
     assert set(first.argsort()[:4].tolist()) != set(second.argsort()[:4].tolist())
     expected = first[second.argsort()[:4]].mean() + second[first.argsort()[:4]].mean()
-    assert_same_loss_and_gradients(method, total(method(batch)), expected)
+    assert_same_loss_and_gradients(method, total(output_of(method, batch)), expected)
 
 
 def test_jocor_against_a_naive_version():
@@ -139,7 +135,7 @@ def test_jocor_against_a_naive_version():
     joint = 0.9 * (naive_ce(p, batch.targets) + naive_ce(q, batch.targets)) + 0.1 * (
         naive_kl(p, q) + naive_kl(q, p)
     )
-    assert_same_loss_and_gradients(method, total(method(batch)), joint.sort().values[:6].mean())
+    assert_same_loss_and_gradients(method, total(output_of(method, batch)), joint.sort().values[:6].mean())
 
 
 def test_cdr_by_hand():
@@ -169,7 +165,7 @@ def test_sft_learns_only_from_steady_images():
     method, batch = make("sft", {"sft.weight": 0}), soft_batch()
     method.history[:, -1] = 0
     expected = naive_ce(predict(method.network, batch.views[0]), batch.targets)[LABELS == 0].mean()
-    assert_same_loss_and_gradients(method, total(method(method.prepare(batch, draws()))), expected)
+    assert_same_loss_and_gradients(method, total(output_of(method, batch)), expected)
 
 
 @pytest.mark.parametrize("name", ["mw-net", "mlc"])
@@ -184,12 +180,11 @@ def test_the_meta_gradient_against_finite_differences(name):
         moved = copy.deepcopy(method)
         for parameter, change in zip(moved.teacher.parameters(), direction, strict=True):
             parameter += distance * change
-        moved(batch).losses["classification"][:6].mean().backward()
+        moved(batch, None).losses["classification"][:6].mean().backward()
         torch.optim.SGD(moved.network.parameters(), lr=2 * 0.1).step()  # the classifier learns twice as fast
         return F.cross_entropy(moved.network(batch.views[1])[1], LABELS).item()
 
-    method.begin_step(0.1)
-    gradients = method.teacher_gradients(batch, batch.views[1], LABELS)
+    gradients = method.teacher_gradients(batch, batch.views[1], LABELS, 0.1)
     slope = sum((gradient * change).sum() for gradient, change in zip(gradients, direction, strict=True))
     assert float(slope) == pytest.approx((trusted_loss(1e-7) - trusted_loss(-1e-7)) / 2e-7, rel=1e-4)
 
@@ -200,32 +195,30 @@ def test_the_meta_learners_losses_against_naive_versions():
     plain = naive_ce(predict(weighting.network, batch.views[0]), batch.targets)
     weights = weighting.teacher.weigh(plain.detach()[:, None])[:, 0]
     expected = (weights * plain).sum() / weights.sum()
-    assert_same_loss_and_gradients(weighting, total(weighting(batch)), expected)
+    assert_same_loss_and_gradients(weighting, total(weighting(batch, None)), expected)
     expected = naive_ce(predict(correcting.network, batch.views[0]), 0.9 * batch.targets + 0.1 / 3).mean()
-    assert_same_loss_and_gradients(correcting, total(correcting(batch)), expected)
+    assert_same_loss_and_gradients(correcting, total(correcting(batch, None)), expected)
 
 
 def test_mixup_blends_pairs_and_scores_the_unmixed_view():
     method, batch = make("ce", {"mixup.alpha": 4}), soft_batch()
     batch = batch._replace(mask=torch.arange(8) < 7)
-    shares, partner = method.own_shares(batch.mask, draws()), [1, 0, 3, 2, 5, 4, 7, 6]
+    shares, partner = method.own_shares(batch.mask, step()), [1, 0, 3, 2, 5, 4, 7, 6]
     assert (shares[:6] < 1).all()
     assert shares[6] == 1  # its partner is padding
     images = torch.lerp(batch.views[0, partner].float(), batch.views[0].float(), shares.view(8, 1, 1, 1))
     targets = torch.lerp(batch.targets[partner], batch.targets, shares[:, None])
-    prepared = method.prepare(batch, draws())
-    output = method(prepared)
+    output = output_of(method, batch)
     assert_same_loss_and_gradients(
         method, total(output), naive_ce(predict(method.network, images), targets).mean()
     )
     assert torch.equal(output.logits, method.network(batch.views[0])[1])
-    assert torch.equal(prepared.targets, batch.targets)  # SNSCL reads them
 
 
 @pytest.mark.parametrize("alpha", [0.2, 4])
 def test_blends_follow_the_folded_beta_distribution(alpha):
     shares = mixup.OwnShares(alpha)(
-        torch.ones(20_001, dtype=torch.bool), Draws((0,), torch.arange(20_001), 20_001)
+        torch.ones(20_001, dtype=torch.bool), Step((0,), torch.arange(20_001), 20_001, 0.1)
     )
     assert shares.min() >= 0.5
     assert float((shares < 0.7).float().mean()) == pytest.approx(
@@ -239,8 +232,11 @@ def test_dividemix_against_a_naive_version():
         torch.tensor([[0.9, 0.2, 0.6, 0.1, 1, 0.3, 0.7, 0.8], [0.1, 0.7, 0.9, 0.4, 1, 0.8, 0.2, 0.6]]).T
     )
     method.unlabelled_weight.fill_(5)
-    batch = method.prepare(batch, draws())
-    networks, views, shares = (method.network, method.peer), batch.views[:2], batch.extra["own_shares"]
+    networks, views, shares = (
+        (method.network, method.peer),
+        batch.views[:2],
+        method.own_shares(batch.mask, step()),
+    )
     guesses = [sum(predict(network, view) for view in views).detach() / 2 for network in networks]
     expected = 0
     for network, guess, trust in zip(networks, guesses, method.trust.T, strict=True):
@@ -254,17 +250,13 @@ def test_dividemix_against_a_naive_version():
             naive_ce(predicted, targets)[labelled].mean() + 5 * ((predicted - targets)[~labelled] ** 2).mean()
         )
         expected += naive_kl(torch.full((1, 3), 1 / 3), predicted.mean(dim=0, keepdim=True))[0]
-    assert_same_loss_and_gradients(method, total(method(batch)), expected)
+    assert_same_loss_and_gradients(method, total(output_of(method, batch)), expected)
 
 
 def test_each_dividemix_network_is_given_the_others_division(monkeypatch):
     method = make("dividemix")
-    method.setup.table = SimpleNamespace(
-        labels=LABELS,
-        class_count=3,
-        column=lambda name: torch.full((8,), 2.0),
-        reliability=lambda: torch.ones(8),
-    )
+    method.context.table.settled.observations.fill_(1)
+    method.context.table.settled.columns.fill_(2)
     monkeypatch.setattr(dividemix, "reliability", lambda losses, *_: 1 / losses)
     method.begin_epoch(3)
     assert method.trust[0].tolist() == [0.5, 1]
@@ -303,9 +295,9 @@ WEIGHTED = {
 @pytest.mark.parametrize("name", ["pnp-soft", "pnp-hard"])
 def test_pnp_against_a_naive_version(name, settings):
     method = make(name, settings)
-    batch, options = method.prepare(soft_batch(), draws()), method.options
+    batch, options = soft_batch(), method.settings
     weak, other = predict(method.network, batch.views[0]), predict(method.network, batch.views[1])
-    strong = predict(method.network, strong_augment(batch.views[2], batch.extra["strong"]))
+    strong = predict(method.network, strong_augment(batch.views[2], method.prepare(batch, step())))
     kinds = method.noise_head(method.network(batch.views[0])[0]).softmax(dim=1)
     soft = kinds.detach() if options.detach_weights else kinds
     clean, inside, outside = (soft if name == "pnp-soft" else F.one_hot(kinds.argmax(dim=1), 3)).T
@@ -321,4 +313,4 @@ def test_pnp_against_a_naive_version(name, settings):
         * ((kinds[:, 0] - 1 + naive_js(weak, label)).abs() + (kinds[:, 2] - strange).abs())
         + options.consistency_weight * (clean + inside) * (naive_kl(weak, other) + naive_kl(other, weak))
     )
-    assert_same_loss_and_gradients(method, total(method(batch)), expected.mean())
+    assert_same_loss_and_gradients(method, total(output_of(method, batch)), expected.mean())

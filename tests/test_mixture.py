@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn.mixture import GaussianMixture
 
-from trainer.mixture import fit_gaussians, reliability
+from winnow.trainer.samples.mixture import fit_gaussians, reliability
 
 CLASSES = 20
 

@@ -16,12 +16,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.processes import STEP, Before, Gate, free_ports, wait_for
 from tests.servers import fetch, run_checked, serving
 from tests.tiny import ROOT
-from trainer.k8s.alerts import alert_rules
-from trainer.k8s.dashboard import dashboard
-from trainer.ranks import Ranks
-from trainer.telemetry.own_compute import OwnComputeClock
-from trainer.telemetry.prometheus import RunCollector
-from trainer.telemetry.status import LiveStatus
+from winnow.trainer.cluster.alerts import alert_rules
+from winnow.trainer.cluster.dashboard import dashboard
+from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.telemetry.own_compute import OwnComputeClock
+from winnow.trainer.telemetry.prometheus import RunCollector
+from winnow.trainer.telemetry.status import LiveStatus
 
 
 def samples(page, name):
@@ -41,7 +41,7 @@ def slow_down(*_):
 def test_the_exporter_counts_each_image_once_and_shows_a_straggler(jobs, tmp_path):
     (port,), gate = free_ports(1), Gate(tmp_path / "gate")
     job = jobs.start(
-        Before("trainer.models:Network.forward", None, slow_down, 1),
+        Before("winnow.trainer.models.network:Network.forward", None, slow_down, 1),
         Before(STEP, 8, gate, 0),
         ranks=2,
         settings={"metrics.port": port},

@@ -12,22 +12,22 @@ from signal import SIGKILL
 import pytest
 import torch
 
-from data_pipelines import reader as reader_module
-from data_pipelines import storage
-from data_pipelines.errors import StorageError, WinnowError
-from data_pipelines.index import Dataset
-from data_pipelines.pack import pack
-from data_pipelines.reader import ShardReader
-from data_pipelines.storage import exists, list_names, locate, read_file, write_file
 from tests.processes import STEP, Assign, Before, Gate, Raise, wait_for
 from tests.s3 import BUCKET, s3_server
 from tests.tiny import ROOT, weights
-from trainer.cli import main
-from trainer.models import load_delivered_model
-from trainer.run_folder import RunFolder
+from winnow.data_pipelines import storage
+from winnow.data_pipelines.errors import StorageError, WinnowError
+from winnow.data_pipelines.index import Dataset
+from winnow.data_pipelines.loading import reader as reader_module
+from winnow.data_pipelines.loading.reader import ShardReader
+from winnow.data_pipelines.packing.pack import pack
+from winnow.data_pipelines.storage import exists, list_names, locate, read_file, write_file
+from winnow.trainer.cli import main
+from winnow.trainer.models.weights import load_delivered_model
+from winnow.trainer.runs.folder import RunFolder
 
-QUICK_LEASE = Assign("trainer.lease", "_BEAT_SECONDS", 0.1)
-UNCACHED = Assign("data_pipelines.reader", "_MAX_KEPT_BYTES", 0)
+QUICK_LEASE = Assign("winnow.trainer.runs.lease", "_BEAT_SECONDS", 0.1)
+UNCACHED = Assign("winnow.data_pipelines.loading.reader", "_MAX_KEPT_BYTES", 0)
 OFTEN = {"checkpoint.every_steps": 2}
 
 
@@ -83,7 +83,8 @@ def test_a_small_set_is_fetched_only_once(remote, relay):
 @pytest.mark.servers
 def test_a_data_set_is_read_over_https(server, remote, shapes):
     script = (
-        "import sys; from data_pipelines.index import Dataset; from data_pipelines.reader import ShardReader;"
+        "import sys; from winnow import Dataset;"
+        "from winnow.data_pipelines.loading.reader import ShardReader;"
         "data = Dataset(sys.argv[1]); reader = ShardReader(data); reader.check_shards(data.samples());"
         "sys.stdout.buffer.write(b''.join(reader.read(data.samples())))"
     )
@@ -128,7 +129,10 @@ def test_the_run_carries_on_when_storage_is_away_for_ten_seconds(
     jobs, unbroken, remote, out, relay, tmp_path
 ):
     """The outage meets a checkpoint write and, ahead of it, the reads of the next steps."""
-    gate, short_reads = Gate(tmp_path / "gate"), Assign("data_pipelines.loader", "_WINDOW_BYTES", 1)
+    gate, short_reads = (
+        Gate(tmp_path / "gate"),
+        Assign("winnow.data_pipelines.loading.loader", "_WINDOW_BYTES", 1),
+    )
     faults = Before(STEP, 10, gate, 0), UNCACHED, short_reads
     job = jobs.start(*faults, ranks=2, data=remote, out=out, settings={"checkpoint.every_steps": 11})
     gate.wait(job)
@@ -151,7 +155,7 @@ def test_storage_that_stays_away_stops_the_run_with_its_checkpoint_intact(
     jobs, unbroken, remote, out, relay, tmp_path
 ):
     gate = Gate(tmp_path / "gate")
-    impatient = Before(STEP, 10, Assign("data_pipelines.storage", "RETRY_SECONDS", 0.5))
+    impatient = Before(STEP, 10, Assign("winnow.data_pipelines.storage", "RETRY_SECONDS", 0.5))
     job = jobs.start(Before(STEP, 10, gate), impatient, QUICK_LEASE, out=out, settings=OFTEN)
     gate.wait(job)
     relay.is_away = True
@@ -179,7 +183,9 @@ def test_a_second_job_is_refused_but_a_killed_one_needs_no_clean_up(jobs, unbrok
 @pytest.mark.servers
 def test_a_job_that_was_replaced_while_silent_writes_nothing_more(jobs, out, tmp_path):
     gate = Gate(tmp_path / "gate")
-    silent = Before("trainer.job:load_data", 1, Assign("trainer.lease", "_BEAT_SECONDS", 1000))
+    silent = Before(
+        "winnow.trainer.training.job:load_data", 1, Assign("winnow.trainer.runs.lease", "_BEAT_SECONDS", 1000)
+    )
     first = jobs.start(Before(STEP, 3, gate), QUICK_LEASE, silent, out=out)
     gate.wait(first)
     jobs.start(QUICK_LEASE, out=out).expect(0)

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_pipelines.index import Samples
-from data_pipelines.noise import confusion_map, corrupt
-from data_pipelines.order import BLOCK, block_size, sequential_plan, shuffled_plan
-from data_pipelines.randomness import keyed_rng
+from winnow.data_pipelines.index import Samples
+from winnow.data_pipelines.loading.noise import confusion_map, corrupt
+from winnow.data_pipelines.loading.order import BLOCK, block_size, sequential_plan, shuffled_plan
+from winnow.data_pipelines.randomness import keyed_rng
 
 quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 

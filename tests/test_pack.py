@@ -10,18 +10,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_pipelines import pack as packing
-from data_pipelines import storage
-from data_pipelines.errors import WinnowError
-from data_pipelines.index import Dataset
-from data_pipelines.pack import pack
 from tests.miniatures import class_folders, picture, rejected, shown_class, stored, write
 from tests.servers import library
+from winnow.data_pipelines import storage
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.index import Dataset
+from winnow.data_pipelines.packing import pack as packing
+from winnow.data_pipelines.packing.pack import pack
 
 # Without a `__main__` guard, as users' scripts are.
 SCRIPT = """
 import os, signal, sys
-from data_pipelines import pack as packing
+from winnow.data_pipelines.packing import pack as packing
 
 source, out, last_shard = sys.argv[1:]
 write_file = packing.write_file
@@ -193,7 +193,7 @@ def test_a_large_file_of_another_kind_is_not_read(tmp_path, source):
 
 def test_the_command(tmp_path, source):
     write(source / "cat/empty.jpg", b"")
-    command = [sys.executable, "-m", "trainer", "pack", source, "--test", source, "--out", tmp_path / "out"]
+    command = [sys.executable, "-m", "winnow", "pack", source, "--test", source, "--out", tmp_path / "out"]
     printed = subprocess.run(
         command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[1]
     )

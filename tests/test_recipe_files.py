@@ -4,10 +4,10 @@ import sys
 import pytest
 
 from tests.tiny import ROOT
-from trainer.api import WinnowError
-from trainer.cli import COMMANDS, main
-from trainer.recipe_files import load_recipe, recipe_class
-from trainer.settings_reference import settings_reference
+from winnow import WinnowError
+from winnow.trainer.cli import COMMANDS, main
+from winnow.trainer.recipes.loading import load_recipe, recipe_class
+from winnow.trainer.recipes.reference import settings_reference
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,6 @@ def test_help_shows_an_example(command, capsys):
 
 
 def test_help_imports_nothing_heavy():
-    program = (
-        "import sys, trainer.cli; trainer.cli.build_parser(); print({'torch', 'numpy'} & set(sys.modules))"
-    )
+    program = "import sys, winnow.trainer.cli as cli; cli.build_parser();"
+    program += "print({'torch', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True, cwd=ROOT).strip() == "set()"

@@ -7,12 +7,12 @@ import pytest
 import timm
 import torch
 
-from data_pipelines.pack import pack
 from tests import miniatures
 from tests.method_runs import train_case
-from trainer.config import ModelSettings
-from trainer.models import build_network
-from trainer.recipe_files import SHIPPED, flatten, load_recipe
+from winnow.data_pipelines.packing.pack import pack
+from winnow.trainer.config import ModelSettings
+from winnow.trainer.models.network import build_network
+from winnow.trainer.recipes.loading import SHIPPED, flatten, load_recipe
 
 ALL = sorted(path.stem for path in SHIPPED.glob("*.json"))
 COMPLETE = [name for name in ALL if load_recipe(name).out]

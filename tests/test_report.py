@@ -12,12 +12,14 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
-from data_pipelines.errors import WinnowError
-from data_pipelines.tables import read_parquet, write_parquet
 from tests.fake_runs import MARKUP, change_column, make_dataset, make_run
-from trainer.audit.report import findings, report, thumbnails, write_report
-from trainer.cli import main
-from trainer.run_folder import Detection
+from winnow import report
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.tables import read_parquet, write_parquet
+from winnow.trainer.cli import main
+from winnow.trainer.report import selection, thumbnails
+from winnow.trainer.report.run_page import write_report
+from winnow.trainer.runs.folder import Detection
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +137,7 @@ def test_five_thousand_classes_and_many_flags_give_a_bounded_page(tmp_path):
     run.features.unlink()
     page = page_of(run)
     assert "This page holds 1,000 of the 20,000 flagged images" in text_of(page)
-    most_pictures = findings.MAX_SUSPECTS + 2 * findings.MAX_DUPLICATE_GROUPS * findings.MAX_GROUP_MEMBERS
+    most_pictures = selection.MAX_SUSPECTS + 2 * selection.MAX_DUPLICATE_GROUPS * selection.MAX_GROUP_MEMBERS
     assert len(page.encode()) + most_pictures * thumbnails.MAX_JPEG_BYTES * 4 / 3 < 14e6
 
 
@@ -153,7 +155,7 @@ def test_one_noisy_class_leaves_room_for_the_others():
         clean_probability=np.linspace(0, 0.5, 5010),
         loss=np.ones(5010),
     )
-    assert findings.suspect_rows(labels).tolist() == [*range(990), *range(5000, 5010)]
+    assert selection.suspect_rows(labels).tolist() == [*range(990), *range(5000, 5010)]
 
 
 def test_a_report_with_images_is_kept_when_the_data_is_gone(tmp_path):

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from data_pipelines.tables import read_parquet
 from tests.fake_runs import AWKWARD_CLASSES, MARKUP, make_dataset, make_run
 from tests.servers import library, unavailable
-from trainer.audit.report import report
-from trainer.export import export
+from winnow import report
+from winnow.data_pipelines.tables import read_parquet
+from winnow.trainer.commands.export import export
 
 playwright = library("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

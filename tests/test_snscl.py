@@ -2,19 +2,18 @@
 
 import math
 from collections import deque
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from trainer.methods.base import Batch
-from trainer.methods.snscl.correction import MixtureCorrection, newest_share, sample_weights
-from trainer.methods.snscl.loss import contrastive_loss
-from trainer.methods.snscl.queue import ClassQueue
-from trainer.methods.snscl.stochastic import StochasticModule, kl_to_unit_gaussian, sample_feature
-from trainer.recipe_files import load_recipe
-from trainer.table import SampleTable
+from winnow.trainer.methods.base import Batch
+from winnow.trainer.methods.snscl.correction import MixtureCorrection, newest_share, sample_weights
+from winnow.trainer.methods.snscl.loss import contrastive_loss
+from winnow.trainer.methods.snscl.queue import ClassQueue
+from winnow.trainer.methods.snscl.settings import SNSCLSettings
+from winnow.trainer.methods.snscl.stochastic import StochasticModule, kl_to_unit_gaussian, sample_feature
+from winnow.trainer.samples.table import SampleTable
 
 
 @pytest.fixture(autouse=True)
@@ -26,13 +25,13 @@ def correct(labels, classes, epochs):
     """The targets after some epochs of (reliability, predicted class)."""
     table = SampleTable(labels, classes)
     table.settled.observations.fill_(1)
-    correction = MixtureCorrection(SimpleNamespace(recipe=load_recipe(), table=table, class_count=classes))
+    correction = MixtureCorrection(SNSCLSettings(), table)
     for reliability, predicted in epochs:
         table.reliability = reliability.clone
         table.settled.predicted[:-1] = predicted
         correction.update()
     return correction.targets(
-        Batch(None, torch.arange(len(labels)), None, labels, F.one_hot(labels, classes).float(), {})
+        Batch(None, torch.arange(len(labels)), None, labels, F.one_hot(labels, classes).float())
     )
 
 

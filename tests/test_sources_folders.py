@@ -3,10 +3,10 @@ import os
 
 import pytest
 
-from data_pipelines.errors import WinnowError
-from data_pipelines.pack import pack
-from data_pipelines.sources.folders import list_images
 from tests.miniatures import class_folders, picture, rejected, stored, write
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.packing.pack import pack
+from winnow.data_pipelines.sources.folders import list_images
 
 
 def test_a_scraped_folder(tmp_path, caplog, monkeypatch):

@@ -5,11 +5,11 @@ from functools import partial
 
 import pytest
 
-from data_pipelines.errors import WinnowError
-from data_pipelines.index import TRUTH_OTHER, TRUTH_UNKNOWN
-from data_pipelines.pack import pack
 from tests import miniatures
 from tests.miniatures import TEST, TRAIN, rejected, shown_class, stored
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.index import TRUTH_OTHER, TRUTH_UNKNOWN
+from winnow.data_pipelines.packing.pack import pack
 
 USUAL = {"train": TRAIN, "test": TEST}
 CLOTHING = {**USUAL, "val": 6, "trusted": 12}

@@ -6,9 +6,9 @@ import tarfile
 import pytest
 from PIL import Image
 
-from data_pipelines.errors import WinnowError
-from data_pipelines.pack import pack
 from tests.miniatures import class_folders, encode, picture, pixels, rejected, shown_class, stored
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.packing.pack import pack
 
 
 def write_tar(path, members, mode="w"):

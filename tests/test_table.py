@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.tiny import ONE_RANK
-from trainer.table import SampleTable
+from winnow.trainer.samples.table import SampleTable
 
 
 def record_epochs(table, epochs):
@@ -37,6 +37,6 @@ def test_padding_and_non_finite_scores_leave_no_trace():
 
 def test_state_does_not_grow_with_the_number_of_classes():
     def size(classes):
-        return sum(buffer.nbytes for buffer in SampleTable(torch.zeros(1000), classes).buffers())
+        return sum(tensor.nbytes for tensor in SampleTable(torch.zeros(1000), classes).state().values())
 
     assert size(10) == size(5000)

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -11,14 +12,15 @@ import torch
 from PIL import Image
 
 from tests import miniatures
+from tests.method_runs import train_case
 from tests.processes import free_ports
 from tests.tiny import BIN, ROOT, SPLIT_INVARIANT, TINY, flags, newest_checkpoint, run, train_command, weights
-from trainer import job
-from trainer.api import WinnowError, export, pack, predict, train
-from trainer.cli import main
-from trainer.epoch_feed import image_size
-from trainer.recipe_files import load_recipe
-from trainer.run_folder import RunFolder
+from winnow import WinnowError, export, pack, predict, train
+from winnow.trainer.cli import main
+from winnow.trainer.recipes.loading import load_recipe
+from winnow.trainer.runs.folder import RunFolder
+from winnow.trainer.training import job
+from winnow.trainer.training.epoch_feed import image_size
 
 NO_NOISE = {"noise.kind": "none", "noise.rate": 0}
 
@@ -43,10 +45,16 @@ def test_a_run_writes_its_outputs_and_finds_the_wrong_labels(finished, shapes_fo
         (row["verdict"] == "clean") == (row["suggested_label"] == row["given_label"]) for row in labels
     )
     assert len((finished / "metrics.jsonl").read_text().splitlines()) == 8
-    assert max(finished.iterdir(), key=lambda path: path.stat().st_mtime_ns).name in (
-        "summary.json",
-        "report.html",
+
+
+def test_the_summary_is_written_last(shapes, tmp_path, monkeypatch):
+    written, replace = [], Path.replace
+    monkeypatch.setattr(
+        Path, "replace", lambda partial, to: written.append(Path(to).name) or replace(partial, to)
     )
+    train(shapes, tmp_path, settings=TINY | {"epochs": 1})
+    assert written.index("summary.json") == len(written) - 1
+    assert {"report.html", "labels.parquet", "model.safetensors"} < set(written)
 
 
 def test_a_finished_run_is_left_as_it_is_and_its_config_repeats_it(finished, tmp_path):
@@ -98,17 +106,19 @@ def test_a_label_table_that_does_not_fit_is_refused(shapes, tmp_path, row, messa
 
 
 def test_the_truth_never_reaches_training(shapes, tmp_path, monkeypatch):
-    setups = []
-    monkeypatch.setattr(
-        job, "Job", lambda setup, *rest, real=job.Job: setups.append(setup) or real(setup, *rest)
-    )
+    jobs = []
+    monkeypatch.setattr(job, "Job", lambda *parts, real=job.Job: jobs.append(real(*parts)) or jobs[0])
     summary = train(
         shapes,
         tmp_path,
         settings=TINY | {"noise.kind": "open-set", "noise.rate": 0, "epochs": 1, "warmup_epochs": 0},
     )
-    assert (setups[0].splits["train"].truth == -1).all()
-    assert (summary.detection.wrong, setups[0].class_count, len(setups[0].splits["test"])) == (25, 3, 17)
+    assert (jobs[0].data.splits["train"].truth == -1).all()
+    assert (summary.detection.wrong, jobs[0].table.class_count, len(jobs[0].data.splits["test"])) == (
+        25,
+        3,
+        17,
+    )
 
 
 @pytest.mark.parametrize(
@@ -174,7 +184,7 @@ def test_the_best_model_on_the_validation_split_is_delivered(shapes_folder, tmp_
         seen.extend([network.classifier.weight.clone()] if len(samples) else [])
         return next(scores) if len(samples) else None
 
-    monkeypatch.setattr("trainer.passes.Passes.accuracy", accuracy)
+    monkeypatch.setattr("winnow.trainer.models.passes.Passes.accuracy", accuracy)
     assert train(source, tmp_path / "run", settings=TINY).val_accuracy == 0.9
     assert torch.equal(weights(tmp_path / "run")["fc.weight"], seen[1])
 
@@ -189,21 +199,30 @@ def test_auto_starts_from_a_probe_of_given_weights(finished, shapes, tmp_path):
     assert all(torch.equal(weights(tmp_path)[name], weights(finished)[name]) for name in frozen)
 
 
+ABLATED = {"epochs": 6, "warmup_epochs": 3, "noise.rate": 0.1}
+
+
+@pytest.fixture(scope="module")
+def unablated(shapes, tmp_path_factory):
+    return train_case(shapes, tmp_path_factory.mktemp("unablated"), "ce+snscl", ABLATED)
+
+
 @pytest.mark.parametrize(
-    "ablation",
+    "change",
     [
-        {"snscl.correct_labels": False, "snscl.weighted_queue": False, "snscl.augmentation": "none"},
+        {"snscl.correct_labels": False},
+        {"snscl.weighted_queue": False},
+        {"snscl.augmentation": "none"},
         {"snscl.augmentation": "strong"},
-        {"data.start_size": 16, "data.skip_learnt": 0.9, "data.decoder": "torchvision"},
+        {"data.start_size": 8},
+        {"data.skip_learnt": 0.9},
     ],
+    ids=str,
 )
-def test_ablations_and_shortcuts_still_learn(shapes, tmp_path, ablation):
-    assert (
-        train(
-            shapes, tmp_path, method="ce+snscl", settings=TINY | NO_NOISE | {"epochs": 6} | ablation
-        ).test_accuracy
-        > 0.9
-    )
+def test_each_ablation_and_shortcut_changes_training_and_still_learns(shapes, unablated, tmp_path, change):
+    changed = train_case(shapes, tmp_path, "ce+snscl", ABLATED | change)
+    assert changed.progress.history[-1].test_accuracy > 0.9
+    assert not torch.equal(*(each.method.network.classifier.weight for each in (changed, unablated)))
 
 
 def test_progressive_resizing_ends_at_the_full_size():

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.torch
+import timm
 import torch
 from PIL import Image
 
-from data_pipelines.views import Framing
-from trainer.ranks import Ranks
+from winnow.data_pipelines.loading.views import Framing
+from winnow.trainer.runtime.ranks import Ranks
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -51,6 +52,18 @@ def write_shapes(folder, train=100, test=22):
             (folder / split / name).mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels.astype(np.uint8)).save(folder / split / name / f"{number}.jpg")
     return folder
+
+
+def with_weights(name, folder):
+    """Settings under which a model has weights to start from, so that there is a probe. They are random."""
+    file = Path(folder, f"{name}.safetensors")
+    if not file.exists():
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            partial = file.with_suffix(f".{os.getpid()}")
+            safetensors.torch.save_file(timm.create_model(name).state_dict(), partial)
+        partial.rename(file)  # other ranks may be reading it
+    return {"model.name": name, "model.weights": str(file)}
 
 
 def flags(settings):

@@ -1,1 +1,1 @@
-"""Training, the label audit and the command line. `trainer.api` is the entry for Python programs."""
+"""Training, the label audit, reports and the command line."""

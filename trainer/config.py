@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from data_pipelines.noise import NoiseKind
+from winnow.data_pipelines.loading.noise import NoiseKind
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
@@ -19,7 +19,7 @@ class Section(BaseModel):
 class MethodSettings(Section):
     """A method's own section of the recipe."""
 
-    key: ClassVar[str]
+    key: ClassVar[str] = ""  # blank for a method that has no settings
 
 
 class ModelSettings(Section):
@@ -31,6 +31,10 @@ class ModelSettings(Section):
     """A path or URL of those weights, for nodes without internet."""
     frozen_stages: Annotated[int, Field(ge=0)] = 0
     """Early stages that are not trained; a ResNet has five, counting its stem."""
+
+    @property
+    def has_weights(self) -> bool:
+        return self.pretrained or self.weights is not None
 
 
 class DataSettings(Section):
@@ -129,7 +133,7 @@ S = TypeVar("S", bound=MethodSettings)
 
 
 class Recipe(Section):
-    """`trainer.recipe_files` extends this class with each method's section."""
+    """`recipes/loading.py` extends this class with each method's section."""
 
     method: str = "auto"
     """The training method (`--method`)."""
@@ -160,11 +164,11 @@ class Recipe(Section):
     """Passed to DeepSpeed, for example `gradient_clipping`."""
 
     def section(self, settings: type[S]) -> S:
-        return getattr(self, settings.key)
+        return getattr(self, settings.key) if settings.key else settings()
 
 
 # These say where and how fast, not what, so they may change between the starts of one run.
-OPERATIONAL = (
+_OPERATIONAL = (
     "out",
     "test_every",
     "checkpoint",
@@ -180,6 +184,10 @@ OPERATIONAL = (
 )
 
 T = TypeVar("T")
+
+
+def is_operational(key: str) -> bool:
+    return key in _OPERATIONAL or key.partition(".")[0] in _OPERATIONAL
 
 
 def resolved(setting: T | None) -> T:

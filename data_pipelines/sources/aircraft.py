@@ -3,8 +3,15 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from data_pipelines.index import Split
-from data_pipelines.sources.base import Entry, Source, find_folder, image_entries, read_lines, read_pairs
+from winnow.data_pipelines.index import Split
+from winnow.data_pipelines.sources.base import (
+    Entry,
+    Source,
+    find_folder,
+    image_entries,
+    read_lines,
+    read_pairs,
+)
 
 _LISTS: dict[Split, str] = {"train": "images_variant_trainval.txt", "test": "images_variant_test.txt"}
 

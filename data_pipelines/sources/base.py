@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from data_pipelines.errors import WinnowError
-from data_pipelines.index import TRUTH_UNKNOWN, Split
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.index import TRUTH_UNKNOWN, Split
 
 WHOLE_FILE = -1
 SPLIT_NAMES: dict[str, Split] = {

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from data_pipelines.index import Split
-from data_pipelines.sources.base import Entry, Source, find_folder, image_entries, look_up, numbered
-from data_pipelines.sources.matlab import read_variable
+from winnow.data_pipelines.index import Split
+from winnow.data_pipelines.sources.base import Entry, Source, find_folder, image_entries, look_up, numbered
+from winnow.data_pipelines.sources.matlab import read_variable
 
 _DEVKIT_LABELS: dict[Split, str] = {
     "train": "devkit/cars_train_annos.mat",

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from data_pipelines.index import Split
-from data_pipelines.sources.base import Entry, Source, Spool, damaged, find_folder, require
+from winnow.data_pipelines.index import Split
+from winnow.data_pipelines.sources.base import Entry, Source, Spool, damaged, find_folder, require
 
 _SIDE = 32
 _PPM_HEADER = b"P6 %d %d 255\n" % (_SIDE, _SIDE)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from data_pipelines.index import Split
-from data_pipelines.sources.base import (
+from winnow.data_pipelines.index import Split
+from winnow.data_pipelines.sources.base import (
     Entry,
     Source,
     find_folder,

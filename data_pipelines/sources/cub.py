@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from data_pipelines.sources.base import Entry, Source, find_folder, image_entries, look_up, read_pairs
+from winnow.data_pipelines.sources.base import Entry, Source, find_folder, image_entries, look_up, read_pairs
 
 
 def read(source: Path) -> Source | None:

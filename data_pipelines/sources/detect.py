@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from data_pipelines.errors import WinnowError
-from data_pipelines.images import looks_like_image
-from data_pipelines.index import is_packed
-from data_pipelines.sources import (
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.images import looks_like_image
+from winnow.data_pipelines.index import is_packed
+from winnow.data_pipelines.sources import (
     aircraft,
     cars,
     cifar,
@@ -18,8 +18,8 @@ from data_pipelines.sources import (
     table,
     webfg,
 )
-from data_pipelines.sources.base import Columns, Source
-from data_pipelines.storage import Location, exists, is_local, locate
+from winnow.data_pipelines.sources.base import Columns, Source
+from winnow.data_pipelines.storage import Location, exists, is_local, locate
 
 EXPECTED = (
     "A source is a folder with a subfolder of images for each class (photos/cat/1.jpg or "

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from data_pipelines.sources.base import Entry, Source, find_folder, image_entries
-from data_pipelines.sources.matlab import read_variable
+from winnow.data_pipelines.sources.base import Entry, Source, find_folder, image_entries
+from winnow.data_pipelines.sources.matlab import read_variable
 
 
 def read(source: Path) -> Source | None:

@@ -4,12 +4,11 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from data_pipelines.errors import WinnowError
-from data_pipelines.images import looks_like_image
-from data_pipelines.index import INDEX_FILE, MANIFEST_FILE, Split
-from data_pipelines.pack_folder import PROGRESS_FOLDER
-from data_pipelines.sources.base import SPLIT_NAMES, Entry, Source, class_name, printable
-from data_pipelines.storage import Location, is_local, locate
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.images import looks_like_image
+from winnow.data_pipelines.index import INDEX_FILE, MANIFEST_FILE, PROGRESS_FOLDER, Split
+from winnow.data_pipelines.sources.base import SPLIT_NAMES, Entry, Source, class_name, printable
+from winnow.data_pipelines.storage import Location, is_local, locate
 
 _JUNK = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini"}
 # A data set, a pack under way or a run may have been written inside the source.

@@ -4,8 +4,15 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from data_pipelines.index import TRUTH_OTHER, TRUTH_UNKNOWN, Split
-from data_pipelines.sources.base import Entry, Source, find_folder, image_entries, read_lines, read_pairs
+from winnow.data_pipelines.index import TRUTH_OTHER, TRUTH_UNKNOWN, Split
+from winnow.data_pipelines.sources.base import (
+    Entry,
+    Source,
+    find_folder,
+    image_entries,
+    read_lines,
+    read_pairs,
+)
 
 log = logging.getLogger("winnow")
 

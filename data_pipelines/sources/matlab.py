@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from data_pipelines.sources.base import damaged, require
+from winnow.data_pipelines.sources.base import damaged, require
 
 
 def read_variable(path: Path, name: str) -> list[Any]:

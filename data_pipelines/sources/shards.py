@@ -15,12 +15,20 @@ from braceexpand import braceexpand
 from PIL import Image
 from upath import UPath
 
-from data_pipelines.errors import WinnowError
-from data_pipelines.index import TRUTH_UNKNOWN, Split
-from data_pipelines.sources.base import SPLIT_NAMES, Columns, Entry, Source, Spool, class_name, printable
-from data_pipelines.sources.folders import is_junk
-from data_pipelines.sources.table import LABEL_NAMES, plain_name
-from data_pipelines.storage import Location, exists, locate, with_retries
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.index import TRUTH_UNKNOWN, Split
+from winnow.data_pipelines.sources.base import (
+    SPLIT_NAMES,
+    Columns,
+    Entry,
+    Source,
+    Spool,
+    class_name,
+    printable,
+)
+from winnow.data_pipelines.sources.folders import is_junk
+from winnow.data_pipelines.sources.table import LABEL_NAMES, plain_name
+from winnow.data_pipelines.storage import Location, exists, locate, with_retries
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _LABEL_EXTENSIONS = ("cls", "json")

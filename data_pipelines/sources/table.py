@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from upath import UPath
 
-from data_pipelines.errors import WinnowError
-from data_pipelines.index import TRUTH_UNKNOWN, Split
-from data_pipelines.sources.base import (
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.index import TRUTH_UNKNOWN, Split
+from winnow.data_pipelines.sources.base import (
     SPLIT_NAMES,
     Columns,
     Entry,
@@ -24,8 +24,8 @@ from data_pipelines.sources.base import (
     printable,
     unprintable,
 )
-from data_pipelines.storage import Location, exists, locate, read_file
-from data_pipelines.tables import read_parquet, unescape_cell
+from winnow.data_pipelines.storage import Location, exists, locate, read_file
+from winnow.data_pipelines.tables import read_parquet, unescape_cell
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET_SUFFIXES)

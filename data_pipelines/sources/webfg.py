@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from data_pipelines.sources import folders
-from data_pipelines.sources.base import Source
+from winnow.data_pipelines.sources import folders
+from winnow.data_pipelines.sources.base import Source
 
 
 def read(source: Path) -> Source | None:

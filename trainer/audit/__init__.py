@@ -1,1 +1,1 @@
-"""Which labels are wrong: verdicts, the label table and the report."""
+"""The mathematics of the label audit: features and labels in, probabilities out."""

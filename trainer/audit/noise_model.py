@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data_pipelines.randomness import keyed_rng
-from trainer.audit.noise_channel import GIVEN, NAMED, NO_CLASS, REST, NoiseChannel, totals
-from trainer.audit.sparing import spare_hard_classes
-from trainer.mixture import reliability
-from trainer.table import SampleTable
+from winnow.data_pipelines.randomness import keyed_rng
+from winnow.trainer.audit.noise_channel import GIVEN, NAMED, NO_CLASS, REST, NoiseChannel, totals
+from winnow.trainer.audit.sparing import spare_hard_classes
+from winnow.trainer.samples.mixture import reliability
+from winnow.trainer.samples.table import SampleTable
 
 _FIT_SAMPLES, _FIT_SAMPLES_A_CLASS = 50_000, 100  # the larger of the two is enough to fit the model
 _ITERATIONS = 6

@@ -7,16 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data_pipelines.index import Samples
-from data_pipelines.randomness import keyed_rng
-from trainer.audit.feature_file import FeatureFile
-from trainer.audit.noise_channel import GIVEN, NAMED, NO_CLASS
-from trainer.audit.noise_model import Posterior, infer_true_classes
-from trainer.audit.ridge import Ridge, SoftLabels, feature_mean, whitened
-from trainer.models import Network
-from trainer.passes import Passes
-from trainer.ranks import Ranks
-from trainer.table import SampleTable
+from winnow.data_pipelines.randomness import keyed_rng
+from winnow.trainer.audit.noise_channel import GIVEN, NAMED, NO_CLASS
+from winnow.trainer.audit.noise_model import Posterior, infer_true_classes
+from winnow.trainer.audit.ridge import Ridge, SoftLabels, feature_mean, whitened
+from winnow.trainer.models.feature_file import FeatureFile
+from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.samples.table import SampleTable
 
 _ROUNDS = 4
 _LANDMARKS = (1024, 2048)  # the fewest and the most; between them, four a class
@@ -25,14 +22,6 @@ _KERNEL_PENALTY = 2.0
 # Ridge shrinks a small class's scores, but they are also noisier, so they are only partly stretched again.
 _STRETCH = 0.5
 _PRIOR_WEIGHT = 0.75
-
-
-def extract_features(passes: Passes, network: Network, samples: Samples) -> FeatureFile:
-    features = FeatureFile(network.feature_size, passes.ranks.device)
-    for images, batch, _ in passes.outputs(network, samples, "reading features"):
-        usable = images.mask & batch.half().isfinite().all(dim=1)
-        features.append(images.rows[usable], batch[usable])
-    return features
 
 
 def probe(features: FeatureFile, table: SampleTable, ranks: Ranks, weight: float = 1.0) -> Posterior:

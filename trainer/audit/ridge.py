@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.audit.feature_file import FeatureFile
-from trainer.ranks import Ranks
+from winnow.trainer.models.feature_file import FeatureFile
+from winnow.trainer.runtime.ranks import Ranks
 
 
 class SoftLabels(NamedTuple):

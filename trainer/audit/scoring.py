@@ -4,9 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.metrics import roc_auc_score
 
-from data_pipelines.index import TRUTH_NO_CLASS, TRUTH_UNKNOWN
-from trainer.audit.verdicts import Verdicts
-from trainer.run_folder import Detection
+from winnow.data_pipelines.index import TRUTH_NO_CLASS, TRUTH_UNKNOWN
+from winnow.trainer.audit.verdicts import Verdicts
+from winnow.trainer.runs.folder import Detection
 
 _CALIBRATION_BINS = 10
 

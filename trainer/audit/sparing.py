@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trainer.audit.noise_channel import GIVEN, totals
+from winnow.trainer.audit.noise_channel import GIVEN, totals
 
 SUSPECT_BELOW = 0.6  # a missed wrong label costs a little more than a false alarm
 _TOLERATED_FALSE_ALARMS = 0.04

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.audit.noise_channel import GIVEN, NO_CLASS, OTHERS
-from trainer.audit.noise_model import infer_true_classes
-from trainer.audit.sparing import SUSPECT_BELOW
-from trainer.run_folder import VERDICTS
-from trainer.table import SampleTable
+from winnow.trainer.audit.noise_channel import GIVEN, NO_CLASS, OTHERS
+from winnow.trainer.audit.noise_model import infer_true_classes
+from winnow.trainer.audit.sparing import SUSPECT_BELOW
+from winnow.trainer.runs.folder import VERDICTS
+from winnow.trainer.samples.table import SampleTable
 
 
 class Verdicts(NamedTuple):

@@ -10,7 +10,7 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from data_pipelines.errors import StorageError, WinnowError, path_mistake
+from winnow.data_pipelines.errors import StorageError, WinnowError, path_mistake
 
 COMMANDS = ("pack", "train", "audit", "predict", "export", "report", "k8s")
 
@@ -23,7 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
-        module = importlib.import_module(f"trainer.cli.{name}")
+        module = importlib.import_module(f"winnow.trainer.cli.{name}")
         summary, _, example = (module.__doc__ or "").partition("\n\n")
         command = commands.add_parser(
             name,

@@ -6,7 +6,8 @@ example:
 
 import argparse
 
-from trainer.cli.settings import add_run_arguments
+from winnow.trainer.cli.process import tune_process
+from winnow.trainer.cli.settings import add_run_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from trainer.train import audit
+    from winnow.trainer.commands.audit import audit
 
+    tune_process()
     audit(arguments.data, arguments.out, labels=arguments.labels, settings=dict(arguments.settings))

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from trainer.export import export
+    from winnow.trainer.commands.export import export
 
     export(
         arguments.run,

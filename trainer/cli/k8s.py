@@ -7,8 +7,13 @@ examples:
 
 import argparse
 
-from trainer.cli.pack import add_pack_options, given_options
-from trainer.cli.train import add_recipe_arguments, given_settings
+from winnow.trainer.cli.pack import add_pack_options, given_options
+from winnow.trainer.cli.train import add_recipe_arguments
+
+_OPTIONS = (
+    *("image", "data", "out", "config", "method", "labels", "nodes", "gpus", "jobset", "pack", "name"),
+    *("cpus", "memory", "volume", "secret", "service_account", "retries"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,9 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def render(arguments: argparse.Namespace) -> str:
-    from trainer.k8s.submission import manifests, to_yaml
+    from winnow.trainer.cluster.submission import k8s
 
-    return to_yaml(manifests(arguments, given_settings(arguments), given_options(arguments)))
+    options = {name: getattr(arguments, name) for name in _OPTIONS}
+    return k8s(**options, settings=dict(arguments.settings), pack_options=given_options(arguments))
 
 
 def run(arguments: argparse.Namespace) -> None:

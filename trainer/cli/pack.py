@@ -48,7 +48,7 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from data_pipelines.pack import pack
+    from winnow.data_pipelines.packing.pack import pack
 
     dataset = pack(arguments.source, arguments.out, **given_options(arguments))
     print(f"{arguments.out} is ready. Next: winnow train --data {dataset.folder} --out RUN")

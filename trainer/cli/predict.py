@@ -6,6 +6,8 @@ example:
 
 import argparse
 
+from winnow.trainer.cli.process import tune_process
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a finished run folder")
@@ -14,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from trainer.predict import predict
+    from winnow.trainer.commands.predict import predict
 
+    tune_process()
     predict(arguments.run, arguments.images, arguments.out)

@@ -15,6 +15,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from trainer.audit.report import report
+    from winnow.trainer.commands.report import report
 
     logging.getLogger("winnow").info("Open %s", report(arguments.runs, arguments.out))

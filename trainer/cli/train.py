@@ -8,7 +8,8 @@ examples:
 import argparse
 from typing import Any
 
-from trainer.cli.settings import add_run_arguments
+from winnow.trainer.cli.process import tune_process
+from winnow.trainer.cli.settings import add_run_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +30,7 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    from trainer.recipe_files import named_settings
+    from winnow.trainer.recipes.loading import named_settings
 
     return named_settings(
         dict(arguments.settings), arguments.data, arguments.out, arguments.labels, arguments.method
@@ -37,12 +38,12 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import trainer.stopping  # noqa: F401 (notes the launcher, which could die during the slow imports)
-    from trainer.data import check_inputs
-    from trainer.job import check_places
-    from trainer.recipe_files import load_recipe
-    from trainer.run_folder import RunFolder
-    from trainer.train import train
+    import winnow.trainer.runtime.stopping  # noqa: F401 (notes the launcher, which could die during the slow imports)
+    from winnow.trainer.commands.train import train
+    from winnow.trainer.recipes.loading import load_recipe
+    from winnow.trainer.runs.folder import RunFolder
+    from winnow.trainer.training.data import check_inputs
+    from winnow.trainer.training.job import check_places
 
     if arguments.check:
         recipe = load_recipe(arguments.config, given_settings(arguments))
@@ -50,4 +51,5 @@ def run(arguments: argparse.Namespace) -> None:
         check_inputs(recipe.data, RunFolder(str(recipe.out)))
         print("The recipe is valid.")
     else:
+        tune_process()
         train(config=arguments.config, settings=given_settings(arguments))

@@ -2,27 +2,27 @@
 
 import difflib
 
-from data_pipelines.errors import WinnowError
-from data_pipelines.index import Samples, Split
-from trainer.config import MethodSettings, Recipe
-from trainer.methods.auto import Auto
-from trainer.methods.base import CrossEntropy, Method, Setup
-from trainer.methods.cdr import CDR
-from trainer.methods.co_teaching import CoTeaching
-from trainer.methods.confidence_penalty import ConfidencePenalty
-from trainer.methods.dividemix import DivideMix
-from trainer.methods.gce import GCE
-from trainer.methods.jocor import JoCoR
-from trainer.methods.label_smoothing import LabelSmoothing
-from trainer.methods.mixup import Mixup, MixupSettings
-from trainer.methods.mlc import MLC
-from trainer.methods.mw_net import MWNet
-from trainer.methods.peer_loss import PeerLoss
-from trainer.methods.pnp import PNPHard, PNPSoft
-from trainer.methods.sft import SFT
-from trainer.methods.snscl import SNSCL
-from trainer.methods.sym import SYM
-from trainer.methods.weight_average import WeightAverage, WeightAverageSettings
+from winnow.data_pipelines.errors import WinnowError
+from winnow.trainer.config import MethodSettings, Recipe
+from winnow.trainer.methods.auto import Auto
+from winnow.trainer.methods.base import Context, CrossEntropy, Method
+from winnow.trainer.methods.cdr import CDR
+from winnow.trainer.methods.co_teaching import CoTeaching
+from winnow.trainer.methods.confidence_penalty import ConfidencePenalty
+from winnow.trainer.methods.dividemix import DivideMix
+from winnow.trainer.methods.gce import GCE
+from winnow.trainer.methods.jocor import JoCoR
+from winnow.trainer.methods.label_smoothing import LabelSmoothing
+from winnow.trainer.methods.mixup import Mixup, MixupSettings
+from winnow.trainer.methods.mlc import MLC
+from winnow.trainer.methods.mw_net import MWNet
+from winnow.trainer.methods.peer_loss import PeerLoss
+from winnow.trainer.methods.pnp import PNPHard, PNPSoft
+from winnow.trainer.methods.sft import SFT
+from winnow.trainer.methods.snscl import SNSCL
+from winnow.trainer.methods.snscl.settings import SNSCLSettings
+from winnow.trainer.methods.sym import SYM
+from winnow.trainer.methods.weight_average import WeightAverage, WeightAverageSettings
 
 METHODS: dict[str, type[Method]] = {
     "auto": Auto,
@@ -60,26 +60,31 @@ def method_class(name: str) -> type[Method]:
     )
 
 
-def check_method(recipe: Recipe, splits: dict[Split, Samples]) -> None:
+def check_method(recipe: Recipe, trusted_images: int) -> None:
     """Refuse what the method cannot do while the run folder is still free for another try."""
-    method = method_class(recipe.method)
-    if recipe.section(MixupSettings).alpha and not method.mixable:
-        mixable = ", ".join(name for name, other in METHODS.items() if other.mixable)
+    traits = method_class(recipe.method).traits
+    if recipe.section(MixupSettings).alpha and not traits.mixable:
+        mixable = ", ".join(name for name, other in METHODS.items() if other.traits.mixable)
         raise WinnowError(f"mixup.alpha does not work with {recipe.method}. It works with {mixable}.")
-    method.check(splits)
+    if traits.needs_trusted and not trusted_images:
+        raise WinnowError(
+            "This method learns from a few images whose labels are known to be right, and the data has "
+            "none. Put about five for each class in a trusted/ folder beside train/, or pack them with "
+            "`winnow pack --trusted SOURCE`."
+        )
 
 
-def build_method(setup: Setup) -> Method:
-    method = method_class(setup.recipe.method)(setup)
-    if alpha := setup.recipe.section(MixupSettings).alpha:
-        method = Mixup(method, alpha)
-    if setup.recipe.method.endswith(_SNSCL):
-        method = SNSCL(method)
-    if momentum := setup.recipe.section(WeightAverageSettings).momentum:
-        method = WeightAverage(method, momentum)
+def build_method(recipe: Recipe, context: Context) -> Method:
+    method = method_class(recipe.method).from_recipe(recipe, context)
+    if (mixup := recipe.section(MixupSettings)).alpha:
+        method = Mixup(mixup, method)
+    if recipe.method.endswith(_SNSCL):
+        method = SNSCL(recipe.section(SNSCLSettings), method)
+    if (average := recipe.section(WeightAverageSettings)).momentum:
+        method = WeightAverage(average, method)
     return method
 
 
 def method_sections() -> dict[str, type[MethodSettings]]:
     methods: list[type[Method]] = [SNSCL, Mixup, WeightAverage, *METHODS.values()]
-    return {method.settings.key: method.settings for method in methods if method.settings}
+    return {section.key: section for method in methods if (section := method.settings_class()).key}

@@ -1,22 +1,25 @@
 """The default method: a probe on frozen features first, then SNSCL on what each image most likely shows."""
 
+import math
 from itertools import islice
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.audit.feature_file import FeatureFile
-from trainer.audit.noise_channel import GIVEN, OTHERS
-from trainer.audit.noise_model import Posterior, infer_true_classes
-from trainer.audit.probe import extract_features, probe, soft_labels
-from trainer.audit.ridge import Ridge
-from trainer.config import MethodSettings, Positive
-from trainer.methods.base import Batch, CrossEntropy, Setup
-from trainer.methods.snscl import SNSCL
-from trainer.methods.snscl.correction import Correction
-from trainer.sparse_rows import SparseRows
+from winnow.trainer.audit.noise_channel import GIVEN, OTHERS
+from winnow.trainer.audit.noise_model import Posterior, infer_true_classes
+from winnow.trainer.audit.probe import probe, soft_labels
+from winnow.trainer.audit.ridge import Ridge
+from winnow.trainer.config import MethodSettings, Positive, Recipe
+from winnow.trainer.methods.base import Batch, Context, CrossEntropy, Probe, RunFacts
+from winnow.trainer.methods.extension import Extension
+from winnow.trainer.methods.snscl import SNSCL
+from winnow.trainer.methods.snscl.correction import Correction
+from winnow.trainer.methods.snscl.settings import SNSCLSettings
+from winnow.trainer.models.feature_file import FeatureFile
+from winnow.trainer.samples.sparse_rows import SparseRows
 
 _CLASSIFIER_PENALTY = 1.0
 
@@ -31,48 +34,71 @@ class AutoSettings(MethodSettings):
 class PosteriorCorrection(Correction):
     """Targets are the chances of each class. What is missing from one is the chance of no class at all."""
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.beliefs = SparseRows(len(setup.table), setup.class_count)
+    def __init__(self, settings: SNSCLSettings, context: Context) -> None:
+        super().__init__(settings, context.table)
+        self.ranks = context.ranks
+        self.beliefs = SparseRows(len(self.table), self.table.class_count)
         self.beliefs.given.fill_(1)
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"beliefs": self.beliefs.state()}
 
     def targets(self, batch: Batch) -> Tensor:
         return self.beliefs.read(batch.rows, batch.labels)
 
     def update(self) -> None:
-        self.adopt(infer_true_classes(self.setup.table, held_out=False))
+        self.adopt(infer_true_classes(self.table, held_out=False))
 
     def adopt(self, posterior: Posterior) -> None:
-        probabilities = self.setup.ranks.broadcast(
-            posterior.probabilities
-        )  # a GPU's sums differ in their last bits
+        probabilities = self.ranks.broadcast(posterior.probabilities)  # GPUs' sums differ in their last bits
         self.reliability.copy_(probabilities[:, GIVEN])
         self.beliefs.given.copy_(probabilities[:, GIVEN])
         self.beliefs.classes.copy_(posterior.classes[:, 1:])
         self.beliefs.scores.copy_(probabilities[:, OTHERS])
 
 
-class Auto(SNSCL):
-    settings = AutoSettings
-    correction: PosteriorCorrection
+class Auto(Extension):
+    settings: AutoSettings
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(CrossEntropy(setup), PosteriorCorrection(setup))
+    def __init__(
+        self, settings: AutoSettings, snscl: SNSCLSettings, context: Context, pretrained: bool
+    ) -> None:
+        correction = PosteriorCorrection(snscl, context)
+        super().__init__(settings, SNSCL(snscl, CrossEntropy(MethodSettings(), context), correction))
+        self._adopt = correction.adopt
+        self._pretrained = pretrained
 
-    def start(self) -> None:
-        setup, model = self.setup, self.setup.recipe.model
-        if not (model.pretrained or model.weights):
-            return  # random features know nothing; warm-up takes the probe's place
-        weight = setup.recipe.section(AutoSettings).probe_weight
-        with extract_features(setup.passes, self.network, setup.splits["train"]) as features:
-            posterior = probe(features, setup.table, setup.ranks, weight)
+    @classmethod
+    def from_recipe(cls, recipe: Recipe, context: Context) -> Self:
+        return cls(
+            recipe.section(AutoSettings), recipe.section(SNSCLSettings), context, recipe.model.has_weights
+        )
+
+    @classmethod
+    def default_settings(cls, facts: RunFacts) -> dict[str, Any]:
+        """The probe leaves a fitted head and few wrong labels, so training can start at once, faster."""
+        if not facts.pretrained:
+            return {}
+        rates = {
+            "optimizer.lr": 0.008 * math.sqrt(facts.batch_size / 64),
+            "optimizer.head_lr_factor": min(max(facts.class_count / 8 / 3, 1.0), 3.0),
+        }
+        return {"warmup_epochs": 0} | (rates if facts.optimizer == "sgd" else {})
+
+    def start(self) -> Probe | None:
+        if not self._pretrained:
+            return None  # random features know nothing, so warm-up takes the probe's place
+        table = self.context.table
+        with self.context.training_features(self.network) as features:
+            posterior = probe(features, table, self.context.ranks, self.settings.probe_weight)
             self._start_classifier(features, posterior)
-        self.correction.adopt(posterior)
+        self._adopt(posterior)
+        return Probe(float(table.settled.probed_noise_rate))
 
     @torch.no_grad()
     def _start_classifier(self, features: FeatureFile, posterior: Posterior) -> None:
         """Ridge weights, scaled so that their held-out scores are as sure as they deserve to be."""
-        ranks, count = self.setup.ranks, self.setup.class_count
+        ranks, count = self.context.ranks, self.context.table.class_count
         labels = soft_labels(posterior, count)
         ridge = Ridge(features, ranks, _CLASSIFIER_PENALTY)
         fit = ridge.fit(labels, count + 1)

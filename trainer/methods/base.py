@@ -1,41 +1,70 @@
 """What a training method is to the loop."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, NamedTuple, Self, get_type_hints
 
 import torch
 from torch import Tensor, nn
 
-from data_pipelines.index import Samples, Split
-from data_pipelines.randomness import keyed_seed
-from trainer.config import MethodSettings, Recipe, resolved
-from trainer.methods.divergences import cross_entropy
-from trainer.models import Network, build_network
-from trainer.passes import Passes
-from trainer.ranks import Ranks
-from trainer.table import SampleTable
+from winnow.data_pipelines.randomness import keyed_seed
+from winnow.trainer.config import MethodSettings, Recipe
+from winnow.trainer.methods.divergences import cross_entropy
+from winnow.trainer.models.feature_file import FeatureFile
+from winnow.trainer.models.network import Network
+from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.samples.table import SampleTable
 
 
 @dataclass(frozen=True)
-class Setup:
-    """What a method is built from."""
+class Context:
+    """What a method may use of its run."""
 
-    recipe: Recipe
-    splits: dict[Split, Samples]
     table: SampleTable
     ranks: Ranks
-    passes: Passes
+    warmup_epochs: int
+    head_lr_factor: float
+    bf16: bool
+    new_network: Callable[[], Network]
+    training_features: Callable[[Network], FeatureFile]
+    trusted_images: Callable[[int, int], tuple[Tensor, Tensor]]  # (epoch, how many) to images and labels
 
-    @property
-    def class_count(self) -> int:
-        return self.table.class_count
 
-    def new_network(self) -> Network:
-        return build_network(self.recipe.model, self.class_count, resolved(self.recipe.data.image_size))
+class Traits(NamedTuple):
+    """What must be known of a method before it is built."""
 
-    def is_warmup(self, epoch: int) -> bool:
-        return epoch < resolved(self.recipe.warmup_epochs)
+    columns: tuple[str, ...] = ()  # per-sample values that it adds to the table
+    mixable: bool = False  # its losses make sense on images that mixup has blended
+    needs_trusted: bool = False  # it cannot train without a trusted split
+    flattens_strays: bool = False  # it learns a flat prediction for an image of no class
+
+
+class Needs(NamedTuple):
+    """What the engine must provide for the current epoch."""
+
+    views: int = 1  # crops of each image
+    forward_passes: int = 1  # the most whose activations a step holds at once; this sizes the micro-batch
+    optimizers: Sequence[torch.optim.Optimizer] = ()  # that the method steps; the engine saves their state
+
+
+class RunFacts(NamedTuple):
+    """What a method's default settings may depend on."""
+
+    pretrained: bool
+    class_count: int
+    batch_size: int
+    optimizer: str
+
+
+class Probe(NamedTuple):
+    """What a method found in frozen features, before it trained."""
+
+    noise_rate: float
+
+
+class Metrics(NamedTuple):
+    reliability: Tensor  # how far the method trusts each given label, from 0 to 1
+    queue_fill: float | None = None  # the share of its queue that holds keys, if it has a queue
 
 
 class Batch(NamedTuple):
@@ -43,22 +72,25 @@ class Batch(NamedTuple):
     rows: Tensor  # of the table
     mask: Tensor  # False for padding and damaged images
     labels: Tensor  # as given
-    targets: Tensor  # [images, classes]: what to learn; the labels, unless SNSCL corrected them
-    extra: dict[str, Tensor]  # what `prepare` adds
+    targets: Tensor  # [images, classes]: what to learn; the labels, unless an extension changed them
 
 
 class Output(NamedTuple):
     losses: dict[str, Tensor]  # weighted terms, a value for each image; the engine masks and sums them
     features: Tensor  # these two come from an unmixed weak view
     logits: Tensor
-    columns: Tensor | None = None  # [images, len(Method.columns)], kept in the table
-    shared: Tensor | None = None  # [images, any]: gathered from all ranks for `after_update`
+    columns: Tensor | None = None  # [images, len(Traits.columns)], kept in the table
+    shared: dict[str, Tensor] | None = None  # a row an image, gathered from all ranks for `after_update`
 
 
-class Draws:
-    """Random numbers for one step. A slot of the global batch gets the same ones on any number of ranks."""
+class Step:
+    """A step's learning rate and random numbers.
 
-    def __init__(self, key: tuple[int, ...], lanes: Tensor, batch_size: int) -> None:
+    A slot of the global batch gets the same numbers on any number of ranks.
+    """
+
+    def __init__(self, key: tuple[int, ...], lanes: Tensor, batch_size: int, lr: float) -> None:
+        self.lr = lr  # of the backbone
         self._key = key
         self._lanes = lanes % batch_size
         self._batch_size = batch_size
@@ -77,26 +109,34 @@ class Draws:
 
 
 class Method(nn.Module):
-    """The loop calls these hooks in the order they are written. Parameters and buffers are checkpointed.
+    """The loop calls the hooks, `start` to `end_epoch`, in the order that they are written.
 
     From `prepare` to `after_update` nothing may make the host wait for the device: no `.item()`, and no
     shape that depends on data. `forward` is compiled, and runs under autocast.
     """
 
-    settings: ClassVar[type[MethodSettings] | None] = None
-    columns: ClassVar[tuple[str, ...]] = ()
-    doubt_means_no_class: ClassVar[bool] = False  # whether it learns flat predictions for images of no class
-    mixable: ClassVar[bool] = False  # whether its losses make sense on images that mixup has blended
+    settings: MethodSettings  # annotate this with a subclass to get a section of the recipe
+    traits = Traits()
     network: Network  # the one that is trained and scored
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, settings: MethodSettings, context: Context) -> None:
         super().__init__()
-        self.setup = setup
-        self.warming_up = setup.is_warmup(0)
+        self.settings = settings
+        self.context = context
+        self.warming_up = context.warmup_epochs > 0
 
     @classmethod
-    def check(cls, splits: dict[Split, Samples]) -> None:
-        """Refuse data that the method cannot train on, before the run begins."""
+    def settings_class(cls) -> type[MethodSettings]:
+        return get_type_hints(cls)["settings"]
+
+    @classmethod
+    def from_recipe(cls, recipe: Recipe, context: Context) -> Self:
+        return cls(recipe.section(cls.settings_class()), context)
+
+    @classmethod
+    def default_settings(cls, facts: RunFacts) -> dict[str, Any]:
+        """Values, by dotted key, that suit this method better than the generally derived ones."""
+        return {}
 
     @property
     def delivered(self) -> Network:
@@ -104,125 +144,52 @@ class Method(nn.Module):
         return self.network
 
     @property
-    def views(self) -> int:
-        """How many crops of each image this epoch needs."""
-        return 1
+    def needs(self) -> Needs:
+        return Needs()
 
-    @property
-    def footprint(self) -> int:
-        """The most forward passes whose activations a step holds at once. It sizes the micro-batch."""
-        return 1
+    def metrics(self) -> Metrics:
+        return Metrics(self.context.table.reliability())
 
-    @property
-    def own_optimizers(self) -> list[torch.optim.Optimizer]:
-        """Optimizers that the method steps itself. The engine creates and checkpoints their state."""
-        return []
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds: tensors, torch's layers, and dicts of them. The names are its format."""
+        return {"network": self.network.model}
 
-    def start(self) -> None:
+    def start(self) -> Probe | None:
         """Once, before the first epoch of a new run."""
+        return None
 
     def begin_epoch(self, epoch: int) -> None:
         """Called again on resuming, so it may only derive things from saved state. Epochs count from 0."""
-        self.warming_up = self.setup.is_warmup(epoch)
+        self.warming_up = epoch < self.context.warmup_epochs
 
-    def begin_step(self, lr: float) -> None:
-        """`lr` is the backbone's learning rate in this step."""
+    def prepare(self, batch: Batch, step: Step) -> Any:
+        """The `inputs` of `forward`: rows of per-sample state and random draws, in a tensor or NamedTuple."""
 
-    def prepare(self, batch: Batch, draws: Draws) -> Batch:
-        """Add rows of per-sample state, and random draws."""
-        return batch
-
-    def forward(self, batch: Batch) -> Output:
+    def forward(self, batch: Batch, inputs: Any) -> Output:
         raise NotImplementedError
 
     def before_update(self) -> None:
         """Between the backward pass and the optimizer. Gradients are already averaged over ranks."""
 
-    def after_update(self, shared: Tensor | None) -> None:
+    def after_update(self, shared: dict[str, Tensor]) -> None:
         """`shared` is `Output.shared` for the whole global batch, the same on every rank."""
 
     def end_epoch(self, epoch: int) -> None:
         """The table now holds this epoch's scores."""
 
-    def clean_probabilities(self) -> Tensor:
-        """The method's current belief in each given label."""
-        return self.setup.table.reliability()
-
 
 class CrossEntropy(Method):
     """Plain training. A method that only changes the loss overrides `losses`."""
 
-    mixable = True
+    traits = Traits(mixable=True)
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.network = setup.new_network()
+    def __init__(self, settings: MethodSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.network = context.new_network()
 
-    def forward(self, batch: Batch) -> Output:
+    def forward(self, batch: Batch, inputs: Any) -> Output:
         features, logits = self.network(batch.views[0])
         return Output(self.losses(logits, batch), features, logits)
 
     def losses(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
         return {"classification": cross_entropy(logits, batch.targets)}
-
-
-class Extension(Method):
-    """A method that adds to another, and passes every hook on to it."""
-
-    def __init__(self, base: Method) -> None:
-        super().__init__(base.setup)
-        self.base = base
-
-    @property
-    def network(self) -> Network:  # type: ignore[override]
-        return self.base.network
-
-    @property
-    def views(self) -> int:
-        return self.base.views
-
-    @property
-    def delivered(self) -> Network:
-        return self.base.delivered
-
-    @property
-    def footprint(self) -> int:
-        return self.base.footprint
-
-    @property
-    def own_optimizers(self) -> list[torch.optim.Optimizer]:
-        return self.base.own_optimizers
-
-    def start(self) -> None:
-        self.base.start()
-
-    def begin_epoch(self, epoch: int) -> None:
-        super().begin_epoch(epoch)
-        self.base.begin_epoch(epoch)
-
-    def begin_step(self, lr: float) -> None:
-        self.base.begin_step(lr)
-
-    def prepare(self, batch: Batch, draws: Draws) -> Batch:
-        return self.base.prepare(batch, draws)
-
-    def forward(self, batch: Batch) -> Output:
-        return self.base(batch)
-
-    def before_update(self) -> None:
-        self.base.before_update()
-
-    def after_update(self, shared: Tensor | None) -> None:
-        self.base.after_update(shared)
-
-    def end_epoch(self, epoch: int) -> None:
-        self.base.end_epoch(epoch)
-
-    def clean_probabilities(self) -> Tensor:
-        return self.base.clean_probabilities()
-
-
-@torch.no_grad()
-def follow(averages: Iterable[Tensor], sources: Iterable[Tensor], momentum: float) -> None:
-    """Move a momentum copy a step towards its source."""
-    torch._foreach_lerp_(list(averages), list(sources), 1 - momentum)

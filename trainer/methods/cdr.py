@@ -1,12 +1,15 @@
-"""CDR (Xia et al., 2021): only the weights that matter most follow the gradient; the rest just decay."""
+"""CDR: only the weights that matter most follow the gradient; the rest just decay.
+
+Xia et al., "Robust Early-Learning: Hindering the Memorization of Noisy Labels", ICLR 2021.
+"""
 
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from trainer.methods.base import CrossEntropy
-from trainer.methods.selection import KeepRateSettings, keep_rate
+from winnow.trainer.methods.base import CrossEntropy
+from winnow.trainer.methods.selection import KeepRateSettings, keep_rate
 
 _SAMPLED_WEIGHTS = 2**16
 
@@ -29,11 +32,11 @@ def keep_critical_gradients(weights: list[Tensor], gradients: list[Tensor], rate
 
 
 class CDR(CrossEntropy):
-    settings = CDRSettings
+    settings: CDRSettings
 
     def begin_epoch(self, epoch: int) -> None:
         super().begin_epoch(epoch)
-        self.keep_rate = keep_rate(self.setup, self.setup.recipe.section(CDRSettings), epoch)
+        self.keep_rate = keep_rate(self.context, self.settings, epoch)
 
     def before_update(self) -> None:
         gradients: dict[Tensor, Tensor] = {

@@ -1,11 +1,14 @@
-"""Co-teaching (Han et al., 2018): each of two networks learns the images that the other finds easy."""
+"""Co-teaching: each of two networks learns the images that the other finds easy.
+
+Han et al., "Co-teaching: Robust Training of Deep Neural Networks with Extremely Noisy Labels", NeurIPS 2018.
+"""
 
 from typing import ClassVar
 
-from trainer.methods.base import Batch, Output
-from trainer.methods.divergences import cross_entropy
-from trainer.methods.selection import KeepRateSettings
-from trainer.methods.two_networks import SmallLossPair
+from winnow.trainer.methods.base import Batch, Output
+from winnow.trainer.methods.divergences import cross_entropy
+from winnow.trainer.methods.selection import KeepRateSettings
+from winnow.trainer.methods.two_networks import SmallLossPair
 
 
 class CoTeachingSettings(KeepRateSettings):
@@ -13,9 +16,9 @@ class CoTeachingSettings(KeepRateSettings):
 
 
 class CoTeaching(SmallLossPair):
-    settings = CoTeachingSettings
+    settings: CoTeachingSettings
 
-    def forward(self, batch: Batch) -> Output:
+    def forward(self, batch: Batch, inputs: None) -> Output:
         features, logits = self.network(batch.views[0])
         own = cross_entropy(logits, batch.targets)
         peers = cross_entropy(self.peer(batch.views[0])[1], batch.targets)

@@ -1,12 +1,15 @@
-"""The confidence penalty (Pereyra et al., 2017): cross-entropy, less the prediction's entropy."""
+"""The confidence penalty: cross-entropy, less the prediction's entropy.
+
+Pereyra et al., "Regularizing Neural Networks by Penalizing Confident Output Distributions", 2017.
+"""
 
 from typing import ClassVar
 
 from torch import Tensor
 
-from trainer.config import MethodSettings, Weight
-from trainer.methods.base import Batch, CrossEntropy
-from trainer.methods.divergences import entropy
+from winnow.trainer.config import MethodSettings, Weight
+from winnow.trainer.methods.base import Batch, CrossEntropy
+from winnow.trainer.methods.divergences import entropy
 
 
 class ConfidencePenaltySettings(MethodSettings):
@@ -17,8 +20,8 @@ class ConfidencePenaltySettings(MethodSettings):
 
 
 class ConfidencePenalty(CrossEntropy):
-    settings = ConfidencePenaltySettings
+    settings: ConfidencePenaltySettings
 
     def losses(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
-        weight = self.setup.recipe.section(ConfidencePenaltySettings).weight
+        weight = self.settings.weight
         return super().losses(logits, batch) | {"confidence": -weight * entropy(logits)}

@@ -1,20 +1,23 @@
-"""DivideMix (Li et al., 2020): each of two networks says which labels the other may trust."""
+"""DivideMix: each of two networks says which labels the other may trust.
 
-from typing import ClassVar
+Li et al., "DivideMix: Learning with Noisy Labels as Semi-supervised Learning", ICLR 2020.
+"""
+
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.config import Count, MethodSettings, Positive, Share, Weight, resolved
-from trainer.methods.base import Batch, Draws, Output, Setup
-from trainer.methods.divergences import cross_entropy, entropy
-from trainer.methods.mixup import OwnShares, blend
-from trainer.methods.selection import mean_weights
-from trainer.methods.two_networks import TwoNetworks
-from trainer.mixture import reliability
-from trainer.models import Network
-from trainer.ranks import Ranks
+from winnow.trainer.config import Count, MethodSettings, Positive, Share, Weight
+from winnow.trainer.methods.base import Batch, Context, Needs, Output, Step, Traits
+from winnow.trainer.methods.divergences import cross_entropy, entropy
+from winnow.trainer.methods.mixup import OwnShares, blend
+from winnow.trainer.methods.selection import mean_weights
+from winnow.trainer.methods.two_networks import TwoNetworks
+from winnow.trainer.models.network import Network
+from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.samples.mixture import reliability
 
 
 class DivideMixSettings(MethodSettings):
@@ -56,42 +59,41 @@ def prior_penalty(probabilities: Tensor, mask: Tensor, ranks: Ranks) -> Tensor:
     return ratios.log().mean() + tangent - tangent.detach()
 
 
+class Inputs(NamedTuple):
+    trust: Tensor  # [images, 2]
+    own_shares: Tensor  # of each blend
+
+
 class DivideMix(TwoNetworks):
-    settings = DivideMixSettings
-    columns = ("peer_loss",)
+    settings: DivideMixSettings
+    traits = Traits(columns=("peer_loss",))
     trust: Tensor  # [samples, 2]: for each network, the reliability that the other one gives
     unlabelled_weight: Tensor
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.options = setup.recipe.section(DivideMixSettings)
-        self.own_shares = OwnShares(self.options.alpha)
-        self.register_buffer("trust", torch.ones(len(setup.table), 2), persistent=False)
+    def __init__(self, settings: DivideMixSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.own_shares = OwnShares(self.settings.alpha)
+        self.register_buffer("trust", torch.ones(len(context.table), 2), persistent=False)
         self.register_buffer("unlabelled_weight", torch.zeros(()), persistent=False)
 
     @property
-    def views(self) -> int:
-        return 1 if self.warming_up else 2
-
-    @property
-    def footprint(self) -> int:
-        return 5
+    def needs(self) -> Needs:
+        return Needs(views=1 if self.warming_up else 2, forward_passes=5)
 
     def begin_epoch(self, epoch: int) -> None:
         super().begin_epoch(epoch)
         if self.warming_up:
             return
-        table, options = self.setup.table, self.options
+        table, settings = self.context.table, self.settings
         self.trust[:, 0] = reliability(table.column("peer_loss"), table.labels.long(), table.class_count)
         self.trust[:, 1] = table.reliability()
-        since = epoch + 0.5 - resolved(self.setup.recipe.warmup_epochs)
-        self.unlabelled_weight.fill_(options.unlabelled_weight * min(1.0, since / options.ramp_epochs))
+        since = epoch + 0.5 - self.context.warmup_epochs
+        self.unlabelled_weight.fill_(settings.unlabelled_weight * min(1.0, since / settings.ramp_epochs))
 
-    def prepare(self, batch: Batch, draws: Draws) -> Batch:
-        extra = {"trust": self.trust[batch.rows], "own_shares": self.own_shares(batch.mask, draws)}
-        return batch._replace(extra=batch.extra | extra)
+    def prepare(self, batch: Batch, step: Step) -> Inputs:
+        return Inputs(self.trust[batch.rows], self.own_shares(batch.mask, step))
 
-    def forward(self, batch: Batch) -> Output:
+    def forward(self, batch: Batch, inputs: Inputs) -> Output:
         features, logits = self.network(batch.views[0])  # after warm-up, only SNSCL uses its gradient
         with torch.set_grad_enabled(self.warming_up):
             _, peer_logits = self.peer(batch.views[0])
@@ -100,23 +102,25 @@ class DivideMix(TwoNetworks):
         else:
             guess, peer_guess = _guess(self.network, logits, batch), _guess(self.peer, peer_logits, batch)
             co_guess = (guess + peer_guess) / 2
-            trust, peer_trust = batch.extra["trust"].unbind(dim=1)
-            own = self._mixmatch_losses(self.network, batch, trust, guess, co_guess)
-            peers = self._mixmatch_losses(self.peer, batch, peer_trust, peer_guess, co_guess)
+            trust, peer_trust = inputs.trust.unbind(dim=1)
+            own = self._mixmatch_losses(self.network, batch, inputs.own_shares, trust, guess, co_guess)
+            peers = self._mixmatch_losses(
+                self.peer, batch, inputs.own_shares, peer_trust, peer_guess, co_guess
+            )
         losses = {name: own[name] + peers[name] for name in own}
         return Output(losses, features, logits, cross_entropy(peer_logits, batch.labels)[:, None])
 
     def _warmup_losses(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
-        penalty = -self.options.warmup_penalty * entropy(logits)
+        penalty = -self.settings.warmup_penalty * entropy(logits)
         return {"classification": cross_entropy(logits, batch.targets) + penalty}
 
     def _mixmatch_losses(
-        self, network: Network, batch: Batch, trust: Tensor, guess: Tensor, co_guess: Tensor
+        self, network: Network, batch: Batch, shares: Tensor, trust: Tensor, guess: Tensor, co_guess: Tensor
     ) -> dict[str, Tensor]:
-        options, ranks, shares = self.options, self.setup.ranks, batch.extra["own_shares"]
-        labelled = trust > options.threshold
+        settings, ranks = self.settings, self.context.ranks
+        labelled = trust > settings.threshold
         targets = torch.where(labelled[:, None], co_refine(batch.targets, guess, trust), co_guess)
-        targets = blend(sharpen(targets, options.temperature), shares)
+        targets = blend(sharpen(targets, settings.temperature), shares)
         first, second = network(torch.cat([blend(view, shares) for view in batch.views[:2]]))[1].chunk(2)
         supervised = (cross_entropy(first, targets) + cross_entropy(second, targets)) / 2
         unsupervised = (squared_error(first, targets) + squared_error(second, targets)) / 2
@@ -124,7 +128,7 @@ class DivideMix(TwoNetworks):
         return {
             "classification": mean_weights(labelled, batch.mask, ranks) * supervised,
             "unlabelled": self.unlabelled_weight * mean_weights(~labelled, batch.mask, ranks) * unsupervised,
-            "prior": options.prior_weight * prior_penalty(predicted, batch.mask, ranks),
+            "prior": settings.prior_weight * prior_penalty(predicted, batch.mask, ranks),
         }
 
 

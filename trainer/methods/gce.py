@@ -1,12 +1,16 @@
-"""Generalised cross-entropy (Zhang and Sabuncu, 2018)."""
+"""Generalised cross-entropy: a loss between cross-entropy and the mean absolute error.
+
+Zhang and Sabuncu, "Generalized Cross Entropy Loss for Training Deep Neural Networks with Noisy Labels",
+NeurIPS 2018.
+"""
 
 from typing import Annotated, ClassVar
 
 from pydantic import Field
 from torch import Tensor
 
-from trainer.config import MethodSettings
-from trainer.methods.base import Batch, CrossEntropy
+from winnow.trainer.config import MethodSettings
+from winnow.trainer.methods.base import Batch, CrossEntropy
 
 
 class GCESettings(MethodSettings):
@@ -23,10 +27,10 @@ def generalised_cross_entropy(logits: Tensor, targets: Tensor, q: float) -> Tens
 
 
 class GCE(CrossEntropy):
-    settings = GCESettings
+    settings: GCESettings
 
     def losses(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
         if self.warming_up:  # the gradient shrinks with p^q, so a new head over many classes barely moves
             return super().losses(logits, batch)
-        q = self.setup.recipe.section(GCESettings).q
+        q = self.settings.q
         return {"classification": generalised_cross_entropy(logits, batch.targets, q)}

@@ -1,14 +1,17 @@
-"""JoCoR (Wei et al., 2020): two networks learn the images on which they are right and agree."""
+"""JoCoR: two networks learn the images on which they are right and agree.
+
+Wei et al., "Combating Noisy Labels by Agreement: A Joint Training Method with Co-Regularization", CVPR 2020.
+"""
 
 from typing import ClassVar
 
 from torch import Tensor
 
-from trainer.config import Share
-from trainer.methods.base import Batch, Output
-from trainer.methods.divergences import cross_entropy, symmetric_kl
-from trainer.methods.selection import KeepRateSettings
-from trainer.methods.two_networks import SmallLossPair
+from winnow.trainer.config import Share
+from winnow.trainer.methods.base import Batch, Output
+from winnow.trainer.methods.divergences import cross_entropy, symmetric_kl
+from winnow.trainer.methods.selection import KeepRateSettings
+from winnow.trainer.methods.two_networks import SmallLossPair
 
 
 class JoCoRSettings(KeepRateSettings):
@@ -24,10 +27,10 @@ def joint_loss(logits: Tensor, peer_logits: Tensor, targets: Tensor, agreement: 
 
 
 class JoCoR(SmallLossPair):
-    settings = JoCoRSettings
+    settings: JoCoRSettings
 
-    def forward(self, batch: Batch) -> Output:
+    def forward(self, batch: Batch, inputs: None) -> Output:
         features, logits = self.network(batch.views[0])
-        agreement = self.setup.recipe.section(JoCoRSettings).agreement
+        agreement = self.settings.agreement
         joint = joint_loss(logits, self.peer(batch.views[0])[1], batch.targets, agreement)
         return Output({"classification": self.small_loss_weights(joint, batch) * joint}, features, logits)

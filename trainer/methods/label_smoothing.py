@@ -1,12 +1,15 @@
-"""Label smoothing (Lukasik et al., 2020)."""
+"""Label smoothing: a share of each label is spread over all classes.
+
+Lukasik et al., "Does Label Smoothing Mitigate Label Noise?", ICML 2020.
+"""
 
 from typing import ClassVar
 
 from torch import Tensor
 
-from trainer.config import MethodSettings, Share
-from trainer.methods.base import Batch, CrossEntropy
-from trainer.methods.divergences import cross_entropy, smooth
+from winnow.trainer.config import MethodSettings, Share
+from winnow.trainer.methods.base import Batch, CrossEntropy
+from winnow.trainer.methods.divergences import cross_entropy, smooth
 
 
 class LabelSmoothingSettings(MethodSettings):
@@ -17,8 +20,8 @@ class LabelSmoothingSettings(MethodSettings):
 
 
 class LabelSmoothing(CrossEntropy):
-    settings = LabelSmoothingSettings
+    settings: LabelSmoothingSettings
 
     def losses(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
-        amount = self.setup.recipe.section(LabelSmoothingSettings).amount
+        amount = self.settings.amount
         return {"classification": cross_entropy(logits, smooth(batch.targets, amount))}

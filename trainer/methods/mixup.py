@@ -1,14 +1,18 @@
-"""Mixup (Zhang et al., 2018): train on blends of two images and of their targets."""
+"""Mixup: train on blends of two images and of their targets.
 
-from typing import ClassVar
+Zhang et al., "mixup: Beyond Empirical Risk Minimization", ICLR 2018.
+"""
+
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from scipy.special import betaincinv
 from torch import Tensor, nn
 
-from trainer.config import MethodSettings, Weight
-from trainer.methods.base import Batch, Draws, Extension, Method, Output
+from winnow.trainer.config import MethodSettings, Weight
+from winnow.trainer.methods.base import Batch, Method, Needs, Output, Step
+from winnow.trainer.methods.extension import Extension
 
 _QUANTILES = 1024
 
@@ -43,37 +47,37 @@ class OwnShares(nn.Module):
             "quantiles", torch.tensor(betaincinv(alpha, alpha, upper_half)).float(), persistent=False
         )
 
-    def forward(self, mask: Tensor, draws: Draws) -> Tensor:
-        shares = self.quantiles[(draws.uniform("mixup") * _QUANTILES).long()]
+    def forward(self, mask: Tensor, step: Step) -> Tensor:
+        shares = self.quantiles[(step.uniform("mixup") * _QUANTILES).long()]
         return torch.where(partners(mask), shares, 1.0)
+
+
+class Inputs(NamedTuple):
+    blends: Batch
+    of_base: Any
 
 
 class Mixup(Extension):
     """The base method sees only blends. Scores and features come from one more pass, on the unmixed view."""
 
-    settings = MixupSettings
+    settings: MixupSettings
 
-    def __init__(self, base: Method, alpha: float) -> None:
-        super().__init__(base)
-        self.own_shares = OwnShares(alpha)
+    def __init__(self, settings: MixupSettings, base: Method) -> None:
+        super().__init__(settings, base)
+        self.own_shares = OwnShares(settings.alpha)
 
     @property
-    def footprint(self) -> int:
-        return self.base.footprint + 1
+    def needs(self) -> Needs:
+        return self.base.needs._replace(forward_passes=self.base.needs.forward_passes + 1)
 
-    def prepare(self, batch: Batch, draws: Draws) -> Batch:
-        shares = self.own_shares(batch.mask, draws)
+    def prepare(self, batch: Batch, step: Step) -> Inputs:
+        shares = self.own_shares(batch.mask, step)
         blends = batch._replace(
             views=blend(batch.views[0], shares)[None], targets=blend(batch.targets, shares)
         )
-        blends = super().prepare(blends, draws)
-        return batch._replace(
-            extra=blends.extra | {"mixed_views": blends.views, "mixed_targets": blends.targets}
-        )
+        return Inputs(blends, self.base.prepare(blends, step))
 
-    def forward(self, batch: Batch) -> Output:
-        output = self.base(
-            batch._replace(views=batch.extra["mixed_views"], targets=batch.extra["mixed_targets"])
-        )
+    def forward(self, batch: Batch, inputs: Inputs) -> Output:
+        output = self.base(inputs.blends, inputs.of_base)
         features, logits = self.network(batch.views[0])  # has a backward pass only if SNSCL uses the features
         return output._replace(features=features, logits=logits)

@@ -1,12 +1,15 @@
-"""Meta label correction (Zheng et al., 2021): learn a corrected label from the features and the given one."""
+"""MLC: learn a corrected label from the features and the given one.
+
+Zheng et al., "Meta Label Correction for Noisy Label Learning", AAAI 2021.
+"""
 
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from trainer.methods.divergences import cross_entropy, smooth
-from trainer.methods.meta_learner import MetaLearner, MetaSettings
+from winnow.trainer.methods.divergences import cross_entropy, smooth
+from winnow.trainer.methods.meta_learner import MetaLearner, MetaSettings, Teacher
 
 _LABEL_SIZE = 128
 _HIDDEN_SIZE = 256
@@ -17,7 +20,7 @@ class MLCSettings(MetaSettings):
     key: ClassVar[str] = "mlc"
 
 
-class CorrectedLoss(nn.Module):
+class CorrectedLoss(Teacher):
     def __init__(self, feature_size: int, class_count: int) -> None:
         super().__init__()
         self.embed = nn.Linear(class_count, _LABEL_SIZE, bias=False)  # an embedding that takes soft labels
@@ -30,6 +33,9 @@ class CorrectedLoss(nn.Module):
         self.output = nn.Linear(_HIDDEN_SIZE, class_count, bias=False)
         nn.init.zeros_(self.output.weight)
 
+    def state(self) -> dict[str, nn.Module]:
+        return {"embed": self.embed, "hidden": self.hidden, "output": self.output}
+
     def corrected_labels(self, features: Tensor, targets: Tensor) -> Tensor:
         """They start at the given ones. From a random start, a short run ends before they mean anything."""
         change = self.output(self.hidden(torch.cat([features, self.embed(targets)], dim=1)))
@@ -40,7 +46,7 @@ class CorrectedLoss(nn.Module):
 
 
 class MLC(MetaLearner):
-    settings = MLCSettings
+    settings: MLCSettings
 
-    def new_teacher(self) -> nn.Module:
-        return CorrectedLoss(self.network.feature_size, self.setup.class_count)
+    def new_teacher(self) -> Teacher:
+        return CorrectedLoss(self.network.feature_size, self.context.table.class_count)

@@ -1,11 +1,14 @@
-"""Meta-Weight-Net (Shu et al., 2019): learn how much each image counts, as a function of its loss."""
+"""MW-Net: learn how much each image counts, as a function of its loss.
+
+Shu et al., "Meta-Weight-Net: Learning an Explicit Mapping for Sample Weighting", NeurIPS 2019.
+"""
 
 from typing import ClassVar
 
 from torch import Tensor, nn
 
-from trainer.methods.divergences import cross_entropy
-from trainer.methods.meta_learner import MetaLearner, MetaSettings
+from winnow.trainer.methods.divergences import cross_entropy
+from winnow.trainer.methods.meta_learner import MetaLearner, MetaSettings, Teacher
 
 _HIDDEN_SIZE = 100
 
@@ -14,12 +17,15 @@ class MWNetSettings(MetaSettings):
     key: ClassVar[str] = "mw_net"
 
 
-class WeightedLoss(nn.Module):
+class WeightedLoss(Teacher):
     def __init__(self) -> None:
         super().__init__()
         self.weigh = nn.Sequential(
             nn.Linear(1, _HIDDEN_SIZE), nn.ReLU(), nn.Linear(_HIDDEN_SIZE, 1), nn.Sigmoid()
         )
+
+    def state(self) -> dict[str, nn.Module]:
+        return {"weigh": self.weigh}
 
     def forward(self, features: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
         losses = cross_entropy(logits, targets)
@@ -29,7 +35,7 @@ class WeightedLoss(nn.Module):
 
 
 class MWNet(MetaLearner):
-    settings = MWNetSettings
+    settings: MWNetSettings
 
-    def new_teacher(self) -> nn.Module:
+    def new_teacher(self) -> Teacher:
         return WeightedLoss()

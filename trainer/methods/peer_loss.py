@@ -1,4 +1,7 @@
-"""Peer loss (Liu and Guo, 2020): cross-entropy, less that of images paired with unrelated labels."""
+"""Peer loss: cross-entropy, less that of images paired with unrelated labels.
+
+Liu and Guo, "Peer Loss Functions: Learning from Noisy Labels without Knowing Noise Rates", ICML 2020.
+"""
 
 from typing import Annotated, ClassVar
 
@@ -6,8 +9,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from trainer.config import MethodSettings
-from trainer.methods.base import Batch, CrossEntropy, Setup
+from winnow.trainer.config import MethodSettings
+from winnow.trainer.methods.base import Batch, Context, CrossEntropy
 
 _PROBABILITY_FLOOR = 1e-8  # without one, the loss falls without bound
 
@@ -25,16 +28,16 @@ def peer_term(logits: Tensor, label_shares: Tensor) -> Tensor:
 
 
 class PeerLoss(CrossEntropy):
-    settings = PeerLossSettings
+    settings: PeerLossSettings
     label_shares: Tensor
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        counts = torch.bincount(setup.table.labels, minlength=setup.class_count)
+    def __init__(self, settings: PeerLossSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        counts = torch.bincount(context.table.labels, minlength=context.table.class_count)
         self.register_buffer("label_shares", counts / counts.sum(), persistent=False)
 
     def losses(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
         if self.warming_up:
             return super().losses(logits, batch)
-        weight = self.setup.recipe.section(PeerLossSettings).weight
+        weight = self.settings.weight
         return super().losses(logits, batch) | {"peer": -weight * peer_term(logits, self.label_shares)}

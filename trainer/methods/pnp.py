@@ -1,15 +1,18 @@
-"""PNP (Sun et al., 2022): a head predicts each image's kind of noise, and so chooses its loss."""
+"""PNP: a head predicts each image's kind of noise, and so chooses its loss.
+
+Sun et al., "PNP: Robust Learning from Noisy Labels by Probabilistic Noise Prediction", CVPR 2022.
+"""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from data_pipelines.augment import STRONG_DRAWS, strong_augment
-from trainer.config import MethodSettings, Positive, Share, Weight
-from trainer.methods.base import Batch, Draws, Method, Output, Setup
-from trainer.methods.divergences import cross_entropy, entropy, jensen_shannon, smooth, symmetric_kl
+from winnow.data_pipelines.loading.augment import STRONG_DRAWS, strong_augment
+from winnow.trainer.config import MethodSettings, Positive, Share, Weight
+from winnow.trainer.methods.base import Batch, Context, Method, Needs, Output, Step, Traits
+from winnow.trainer.methods.divergences import cross_entropy, entropy, jensen_shannon, smooth, symmetric_kl
 
 
 class PNPSettings(MethodSettings):
@@ -66,73 +69,73 @@ def auxiliary_loss(kinds: Tensor, clean: Tensor, out_of_distribution: Tensor) ->
 
 
 class PNPSoft(Method):
-    settings = PNPSettings
-    doubt_means_no_class = True
-    columns = ("pnp_clean", "pnp_in_distribution", "pnp_out_of_distribution")
+    settings: PNPSettings
+    traits = Traits(
+        columns=("pnp_clean", "pnp_in_distribution", "pnp_out_of_distribution"), flattens_strays=True
+    )
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.options = options = setup.recipe.section(PNPSettings)
-        self.network = setup.new_network()
+    def __init__(self, settings: PNPSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.network = context.new_network()
         width = self.network.feature_size
         self.noise_head = nn.Sequential(
             nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Linear(width, 3)
         )
-        self._has_strong = bool(options.in_distribution_weight or options.out_of_distribution_weight)
+        self._has_strong = bool(settings.in_distribution_weight or settings.out_of_distribution_weight)
         self._has_second = bool(
-            options.consistency_weight
-            or options.auxiliary_weight
-            or (self._has_strong and options.label_in_targets)
+            settings.consistency_weight
+            or settings.auxiliary_weight
+            or (self._has_strong and settings.label_in_targets)
         )
 
     @property
-    def views(self) -> int:
-        return 1 if self.warming_up else self.footprint
+    def needs(self) -> Needs:
+        views = 1 + self._has_second + self._has_strong
+        return Needs(views=1 if self.warming_up else views, forward_passes=views)
 
-    @property
-    def footprint(self) -> int:
-        return 1 + self._has_second + self._has_strong
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"noise_head": self.noise_head}
 
     def loss_weights(self, kinds: Tensor) -> Tensor:
         """Equation 15."""
-        return kinds.detach() if self.options.detach_weights else kinds
+        return kinds.detach() if self.settings.detach_weights else kinds
 
-    def prepare(self, batch: Batch, draws: Draws) -> Batch:
-        return batch._replace(extra=batch.extra | {"strong": draws.uniform("strong", STRONG_DRAWS)})
+    def prepare(self, batch: Batch, step: Step) -> Tensor:
+        return step.uniform("strong", STRONG_DRAWS)
 
-    def forward(self, batch: Batch) -> Output:
-        options = self.options
+    def forward(self, batch: Batch, strong_draws: Tensor) -> Output:
+        settings = self.settings
         features, logits = self.network(batch.views[0])
         kinds = self.noise_head(features).float().softmax(dim=1)  # Equation 4
         if self.warming_up:
             return Output({"clean": cross_entropy(logits, batch.targets)}, features, logits, kinds)
 
-        smoothed = smooth(batch.targets, options.smoothing)
+        smoothed = smooth(batch.targets, settings.smoothing)
         clean, inside, outside = self.loss_weights(kinds).unbind(dim=1)
         losses = {
-            "clean": options.clean_weight * clean * clean_loss(logits, smoothed, options.entropy_weight)
+            "clean": settings.clean_weight * clean * clean_loss(logits, smoothed, settings.entropy_weight)
         }
         guess = logits.detach().softmax(dim=1)
         if self._has_second:
-            with torch.set_grad_enabled(options.consistency_weight > 0):
+            with torch.set_grad_enabled(settings.consistency_weight > 0):
                 _, other = self.network(batch.views[1])
             losses["consistency"] = (
-                options.consistency_weight * (clean + inside) * symmetric_kl(logits, other)
+                settings.consistency_weight * (clean + inside) * symmetric_kl(logits, other)
             )
-            losses["auxiliary"] = options.auxiliary_weight * auxiliary_loss(
+            losses["auxiliary"] = settings.auxiliary_weight * auxiliary_loss(
                 kinds,
                 clean_estimate(logits, smoothed),
-                out_of_distribution_estimate(logits, other, options.entropy_share),
+                out_of_distribution_estimate(logits, other, settings.entropy_share),
             )
-            if options.label_in_targets:
+            if settings.label_in_targets:
                 guess = (guess + other.detach().softmax(dim=1) + smoothed) / 3
         if self._has_strong:
-            _, strong = self.network(strong_augment(batch.views[self.footprint - 1], batch.extra["strong"]))
+            _, strong = self.network(strong_augment(batch.views[1 + self._has_second], strong_draws))
             sharp, flat = (
-                tempered_loss(strong, guess, t) for t in (options.temperature, 1 / options.temperature)
+                tempered_loss(strong, guess, t) for t in (settings.temperature, 1 / settings.temperature)
             )
-            losses["in_distribution"] = options.in_distribution_weight * inside * sharp
-            losses["out_of_distribution"] = options.out_of_distribution_weight * outside * flat
+            losses["in_distribution"] = settings.in_distribution_weight * inside * sharp
+            losses["out_of_distribution"] = settings.out_of_distribution_weight * outside * flat
         return Output(losses, features, logits, kinds)
 
 

@@ -6,9 +6,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from trainer.config import MethodSettings, resolved
-from trainer.methods.base import Setup
-from trainer.ranks import Ranks
+from winnow.trainer.config import MethodSettings
+from winnow.trainer.methods.base import Context
+from winnow.trainer.runtime.ranks import Ranks
 
 
 class KeepRateSettings(MethodSettings):
@@ -16,10 +16,10 @@ class KeepRateSettings(MethodSettings):
     """The share of labels that are right. Null: the mixture's estimate, renewed each epoch."""
 
 
-def keep_rate(setup: Setup, settings: KeepRateSettings, epoch: int) -> float:
+def keep_rate(context: Context, settings: KeepRateSettings, epoch: int) -> float:
     """It falls from 1 to the share of right labels over the warm-up."""
-    right = settings.keep_rate or float(setup.ranks.broadcast(setup.table.reliability().mean()))
-    warmup = resolved(setup.recipe.warmup_epochs)
+    right = settings.keep_rate or float(context.ranks.broadcast(context.table.reliability().mean()))
+    warmup = context.warmup_epochs
     return 1 - (1 - right) * (epoch / warmup if epoch < warmup else 1)
 
 

@@ -1,15 +1,19 @@
-"""Self-filtering (Wei et al., 2022): drop the images whose prediction strays from their label."""
+"""SFT: drop the images whose prediction strays from their label.
 
-from typing import Annotated, ClassVar
+Wei et al., "Self-Filtering: A Noise-Aware Sample Selection for Label Noise with Confidence Penalization",
+ECCV 2022.
+"""
+
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from trainer.config import MethodSettings, Share, Weight
-from trainer.methods.base import Batch, CrossEntropy, Draws, Setup
-from trainer.methods.divergences import cross_entropy
-from trainer.methods.selection import mean_weights
+from winnow.trainer.config import MethodSettings, Share, Weight
+from winnow.trainer.methods.base import Batch, Context, CrossEntropy, Output, Step
+from winnow.trainer.methods.divergences import cross_entropy
+from winnow.trainer.methods.selection import mean_weights
 
 _NOT_YET = -1
 
@@ -48,30 +52,33 @@ def unlikely_class_penalty(logits: Tensor, targets: Tensor, margin: float) -> Te
 
 
 class SFT(CrossEntropy):
-    settings = SFTSettings
+    settings: SFTSettings
     history: Tensor  # predicted classes, oldest first; not right-or-wrong, because SNSCL changes labels
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.options = setup.recipe.section(SFTSettings)
-        shape = (len(setup.table), self.options.memory)
+    def __init__(self, settings: SFTSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        shape = (len(context.table), self.settings.memory)
         self.register_buffer("history", torch.full(shape, _NOT_YET, dtype=torch.int32))
 
-    def prepare(self, batch: Batch, draws: Draws) -> Batch:
-        steady = is_steady(self.history[batch.rows], batch.targets.argmax(dim=1))
-        return batch._replace(extra=batch.extra | {"steady": steady})
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"history": self.history}
 
-    def losses(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
-        options = self.options
+    def prepare(self, batch: Batch, step: Step) -> Tensor:
+        return is_steady(self.history[batch.rows], batch.targets.argmax(dim=1))
+
+    def forward(self, batch: Batch, steady: Tensor) -> Output:
+        settings = self.settings
+        features, logits = self.network(batch.views[0])
+        classification = cross_entropy(logits, batch.targets)
         if self.warming_up:
-            penalty = options.warmup_weight * runner_up_penalty(logits, options.margin)
-            return super().losses(logits, batch) | {"confidence": penalty}
-        weights = mean_weights(batch.extra["steady"], batch.mask, self.setup.ranks)
-        penalty = options.weight * unlikely_class_penalty(logits, batch.targets, options.margin)
-        return {
-            "classification": weights * cross_entropy(logits, batch.targets),
-            "confidence": weights * penalty,
-        }
+            penalty = settings.warmup_weight * runner_up_penalty(logits, settings.margin)
+        else:
+            weights = mean_weights(steady, batch.mask, self.context.ranks)
+            classification = weights * classification
+            penalty = weights * (
+                settings.weight * unlikely_class_penalty(logits, batch.targets, settings.margin)
+            )
+        return Output({"classification": classification, "confidence": penalty}, features, logits)
 
     def end_epoch(self, epoch: int) -> None:
-        self.history.copy_(torch.cat([self.history[:, 1:], self.setup.table.predicted[:, None]], dim=1))
+        self.history.copy_(torch.cat([self.history[:, 1:], self.context.table.predicted[:, None]], dim=1))

@@ -1,12 +1,15 @@
-"""Symmetric cross-entropy (Wang et al., 2019)."""
+"""Symmetric cross-entropy: cross-entropy plus its reverse.
+
+Wang et al., "Symmetric Cross Entropy for Robust Learning with Noisy Labels", ICCV 2019.
+"""
 
 from typing import ClassVar
 
 from torch import Tensor
 
-from trainer.config import MethodSettings, Weight
-from trainer.methods.base import Batch, CrossEntropy
-from trainer.methods.divergences import cross_entropy
+from winnow.trainer.config import MethodSettings, Weight
+from winnow.trainer.methods.base import Batch, CrossEntropy
+from winnow.trainer.methods.divergences import cross_entropy
 
 _TARGET_FLOOR = 1e-4
 
@@ -25,13 +28,13 @@ def reverse_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 class SYM(CrossEntropy):
-    settings = SYMSettings
+    settings: SYMSettings
 
     def losses(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
         if self.warming_up:
             return super().losses(logits, batch)
-        options = self.setup.recipe.section(SYMSettings)
+        settings = self.settings
         return {
-            "classification": options.forward_weight * cross_entropy(logits, batch.targets),
-            "reverse": options.reverse_weight * reverse_cross_entropy(logits, batch.targets),
+            "classification": settings.forward_weight * cross_entropy(logits, batch.targets),
+            "reverse": settings.reverse_weight * reverse_cross_entropy(logits, batch.targets),
         }

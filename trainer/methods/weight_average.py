@@ -1,15 +1,16 @@
 """Deliver a moving average of the weights, whatever the method."""
 
-import copy
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field
+from timm.utils import ModelEmaV3
 from torch import Tensor
 
-from trainer.config import MethodSettings
-from trainer.methods.base import Extension, Method, follow
-from trainer.models import Network
+from winnow.trainer.config import MethodSettings
+from winnow.trainer.methods.base import Method, Probe
+from winnow.trainer.methods.extension import Extension
+from winnow.trainer.models.network import Network
 
 
 class WeightAverageSettings(MethodSettings):
@@ -25,36 +26,34 @@ def early_momentum(momentum: float, steps: int) -> float:
 
 
 class WeightAverage(Extension):
-    settings = WeightAverageSettings
+    settings: WeightAverageSettings
     steps: Tensor
 
-    def __init__(self, base: Method, momentum: float) -> None:
-        super().__init__(base)
-        self.momentum = momentum
-        # Left in training mode, so that the engine shares its BatchNorm statistics between ranks.
-        self.average = copy.deepcopy(self.network).requires_grad_(False)
+    def __init__(self, settings: WeightAverageSettings, base: Method) -> None:
+        super().__init__(settings, base)
+        # A submodule, so it is in training mode and the engine shares its BatchNorm statistics between ranks.
+        self.average = ModelEmaV3(self.network).requires_grad_(False)
         self.register_buffer("steps", torch.zeros((), dtype=torch.long))
 
     @property
     def delivered(self) -> Network:
-        return self.average
+        return self.average.module
 
-    def start(self) -> None:
-        super().start()
-        self.average.load_state_dict(self.network.state_dict())
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"average": self.delivered.model, "average_steps": self.steps}
+
+    def start(self) -> Probe | None:
+        probe = super().start()
+        self.average.set(self.network)
+        return probe
 
     def begin_epoch(self, epoch: int) -> None:
         super().begin_epoch(epoch)
         self._steps = int(self.steps)  # the host's copy, so that no step waits to read it
-        frozen = {name for name, parameter in self.network.named_parameters() if not parameter.requires_grad}
-        sources, averages = self.network.state_dict(), self.average.state_dict()
-        names = [
-            name for name, tensor in sources.items() if tensor.is_floating_point() and name not in frozen
-        ]
-        self._averages, self._sources = [averages[name] for name in names], [sources[name] for name in names]
 
-    def after_update(self, shared: Tensor | None) -> None:
+    def after_update(self, shared: dict[str, Tensor]) -> None:
         super().after_update(shared)
-        follow(self._averages, self._sources, early_momentum(self.momentum, self._steps))
+        self.average.decay = early_momentum(self.settings.momentum, self._steps)
+        self.average.update(self.network)
         self._steps += 1
         self.steps += 1

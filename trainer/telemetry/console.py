@@ -6,7 +6,7 @@ import time
 
 from tqdm import tqdm
 
-from trainer.run_folder import EpochMetrics, Summary
+from winnow.trainer.runs.folder import EpochMetrics, Summary
 
 log = logging.getLogger("winnow")
 

@@ -10,9 +10,9 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from trainer.config import MetricsSettings
-from trainer.ranks import Ranks
-from trainer.telemetry.status import LiveStatus
+from winnow.trainer.config import MetricsSettings
+from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.telemetry.status import LiveStatus
 
 log = logging.getLogger("winnow")
 

@@ -32,3 +32,6 @@ class LiveStatus:
     checkpoint_interval: float | None = None
     last_progress_time: float = field(default_factory=time.time)
     last_checkpoint_time: float = field(default_factory=time.time)
+
+    def note_progress(self) -> None:
+        self.last_progress_time = time.time()

@@ -1,98 +1,124 @@
-"""SNSCL: stochastic noise-tolerated supervised contrastive learning, added to any base method."""
+"""SNSCL: label correction and a contrastive loss, added to any base method.
+
+"Combating Noisy Labels with Stochastic Noise-Tolerated Supervised Contrastive Learning". Equation numbers in
+this package are that paper's.
+"""
 
 import copy
-from typing import ClassVar
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from data_pipelines.augment import STRONG_DRAWS, strong_augment
-from trainer.config import MethodSettings
-from trainer.methods.base import Batch, Draws, Extension, Method, Output, follow
-from trainer.methods.snscl.correction import Correction, MixtureCorrection
-from trainer.methods.snscl.loss import contrastive_loss
-from trainer.methods.snscl.queue import ClassQueue
-from trainer.methods.snscl.settings import SNSCLSettings
-from trainer.methods.snscl.stochastic import Embedder
+from winnow.data_pipelines.loading.augment import STRONG_DRAWS, strong_augment
+from winnow.trainer.methods.base import Batch, Method, Metrics, Needs, Output, Step
+from winnow.trainer.methods.extension import Extension
+from winnow.trainer.methods.snscl.correction import Correction, MixtureCorrection
+from winnow.trainer.methods.snscl.loss import contrastive_loss
+from winnow.trainer.methods.snscl.queue import ClassQueue
+from winnow.trainer.methods.snscl.settings import SNSCLSettings
+from winnow.trainer.methods.snscl.stochastic import Embedder
+
+
+class Inputs(NamedTuple):
+    targets: Tensor  # corrected
+    admitted: Tensor  # whether each image's key may enter the queue
+    feature_noise: Tensor  # [images, 2, features]: Equation 7's epsilon, for the query and the key
+    strong_draws: Tensor | None
+    of_base: Any
 
 
 class SNSCL(Extension):
-    settings: ClassVar[type[MethodSettings]] = SNSCLSettings
+    settings: SNSCLSettings
     contrasting: Tensor
 
-    def __init__(self, base: Method, correction: Correction | None = None) -> None:
-        super().__init__(base)
-        self.options = options = self.setup.recipe.section(SNSCLSettings)
-        self.correction = correction or MixtureCorrection(self.setup)
-        self.queue = ClassQueue(self.setup.class_count, options.queue_size, options.projection_size)
-        self.embedder = Embedder(self.network.feature_size, options)
+    def __init__(self, settings: SNSCLSettings, base: Method, correction: Correction | None = None) -> None:
+        super().__init__(settings, base)
+        table = self.context.table
+        self.correction = correction or MixtureCorrection(settings, table)
+        self.queue = ClassQueue(table.class_count, settings.queue_size, settings.projection_size)
+        self.embedder = Embedder(self.network.feature_size, settings)
         self.key_embedder = copy.deepcopy(self.embedder).requires_grad_(False)
         self.key_network = (
-            copy.deepcopy(self.network).requires_grad_(False) if options.momentum_backbone else None
+            copy.deepcopy(self.network).requires_grad_(False) if settings.momentum_backbone else None
         )
         # A tensor, so that the end of warm-up compiles nothing anew.
         self.register_buffer("contrasting", torch.zeros(()), persistent=False)
 
     @property
-    def views(self) -> int:
-        return max(self.base.views, 2 if self.key_network or self.options.augmentation == "strong" else 1)
+    def needs(self) -> Needs:
+        views = 2 if self.key_network or self.settings.augmentation == "strong" else 1
+        return self.base.needs._replace(views=max(self.base.needs.views, views))
+
+    def metrics(self) -> Metrics:
+        return Metrics(self.correction.reliability, float(self.queue.filled.float().mean()))
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {
+            "correction": self.correction.state(),
+            "queue": self.queue.state(),
+            "embedder": self.embedder.state(),
+            "key_embedder": self.key_embedder.state(),
+            "key_network": self.key_network.model if self.key_network else {},
+        }
 
     def begin_epoch(self, epoch: int) -> None:
         super().begin_epoch(epoch)
-        self.contrasting.fill_(not self.setup.is_warmup(epoch))
+        self.contrasting.fill_(not self.warming_up)
 
-    def prepare(self, batch: Batch, draws: Draws) -> Batch:
-        admitted = batch.mask
-        if self.options.weighted_queue:
-            admitted = admitted & (draws.uniform("admission") < self.correction.weights(batch.rows))
-        extra = {
-            "admitted": admitted,
-            "feature_noise": draws.normal("stochastic", 2, self.network.feature_size),
-        }
-        if self.options.augmentation == "strong":
-            extra["query_augmentation"] = draws.uniform("query_augmentation", STRONG_DRAWS)
-        targets = self.correction.targets(batch) if self.options.correct_labels else batch.targets
-        return super().prepare(batch._replace(targets=targets, extra=batch.extra | extra), draws)
+    def prepare(self, batch: Batch, step: Step) -> Inputs:
+        settings, admitted = self.settings, batch.mask
+        if settings.weighted_queue:
+            admitted = admitted & (step.uniform("admission") < self.correction.weights(batch.rows))
+        targets = self.correction.targets(batch) if settings.correct_labels else batch.targets
+        return Inputs(
+            targets,
+            admitted,
+            step.normal("stochastic", 2, self.network.feature_size),
+            step.uniform("query_augmentation", STRONG_DRAWS) if settings.augmentation == "strong" else None,
+            self.base.prepare(batch._replace(targets=targets), step),
+        )
 
-    def forward(self, batch: Batch) -> Output:
-        output = self.base(batch)
+    def forward(self, batch: Batch, inputs: Inputs) -> Output:
+        settings = self.settings
+        output = self.base(batch._replace(targets=inputs.targets), inputs.of_base)
         features = output.features
-        if self.options.augmentation == "strong":
-            features, _ = self.network(strong_augment(batch.views[1], batch.extra["query_augmentation"]))
-        query_noise, key_noise = batch.extra["feature_noise"].unbind(dim=1)
+        if inputs.strong_draws is not None:
+            features, _ = self.network(strong_augment(batch.views[1], inputs.strong_draws))
+        query_noise, key_noise = inputs.feature_noise.unbind(dim=1)
         queries, kl = self.embedder(features, query_noise)
         with torch.no_grad():
             key_features = self.key_network(batch.views[1])[0] if self.key_network else output.features
             keys, _ = self.key_embedder(key_features, key_noise)
 
-        # Targets that sum to less than one are that much less sure to belong to any class.
-        classes, certainty = batch.targets.argmax(dim=1), batch.targets.sum(dim=1)
+        # A target's sum is the chance that its image belongs to any class.
+        classes, in_distribution = inputs.targets.argmax(dim=1), inputs.targets.sum(dim=1)
         contrast = contrastive_loss(
-            queries, classes, self.queue.keys, self.queue.filled, self.options.temperature
+            queries, classes, self.queue.keys, self.queue.filled, settings.temperature
         )
         losses = {
-            "contrastive": self.contrasting * self.options.contrastive_weight * certainty * contrast,
-            "kl": self.contrasting * self.options.kl_weight * kl,
+            "contrastive": self.contrasting * settings.contrastive_weight * in_distribution * contrast,
+            "kl": self.contrasting * settings.kl_weight * kl,
         }
-        admitted = batch.extra["admitted"] & (self.contrasting > 0) & keys.isfinite().all(dim=1)
-        shared = torch.cat([keys, classes[:, None], admitted[:, None]], dim=1)
-        if output.shared is not None:
-            shared = torch.cat([shared, output.shared], dim=1)
-        return output._replace(losses=output.losses | losses, shared=shared)
+        admitted = inputs.admitted & (self.contrasting > 0) & keys.isfinite().all(dim=1)
+        shared = {"keys": keys, "key_classes": classes, "keys_admitted": admitted}
+        return output._replace(losses=output.losses | losses, shared=(output.shared or {}) | shared)
 
-    def after_update(self, shared: Tensor | None) -> None:
-        assert shared is not None
-        width = self.options.projection_size
-        self.queue.push(shared[:, :width], shared[:, width].long(), shared[:, width + 1] > 0)
-        follow(self.key_embedder.parameters(), self.embedder.parameters(), self.options.key_momentum)
+    def after_update(self, shared: dict[str, Tensor]) -> None:
+        self.queue.push(shared["keys"], shared["key_classes"], shared["keys_admitted"])
+        follow(self.key_embedder.parameters(), self.embedder.parameters(), self.settings.key_momentum)
         if self.key_network:
-            follow(self.key_network.parameters(), self.network.parameters(), self.options.key_momentum)
-        super().after_update(shared[:, width + 2 :] if shared.shape[1] > width + 2 else None)
+            follow(self.key_network.parameters(), self.network.parameters(), self.settings.key_momentum)
+        super().after_update(shared)
 
     def end_epoch(self, epoch: int) -> None:
         super().end_epoch(epoch)
-        if not self.setup.is_warmup(epoch + 1):
+        if epoch + 1 >= self.context.warmup_epochs:
             self.correction.update()
 
-    def clean_probabilities(self) -> Tensor:
-        return self.correction.reliability
+
+@torch.no_grad()
+def follow(averages: Iterable[Tensor], sources: Iterable[Tensor], momentum: float) -> None:
+    """Move a momentum copy a step towards its source."""
+    torch._foreach_lerp_(list(averages), list(sources), 1 - momentum)

@@ -1,12 +1,15 @@
 """Reliability weights and corrected labels: Equations 3 to 5."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.methods.base import Batch, Setup
-from trainer.methods.snscl.settings import SNSCLSettings
-from trainer.sparse_rows import SparseRows
+from winnow.trainer.methods.base import Batch
+from winnow.trainer.methods.snscl.settings import SNSCLSettings
+from winnow.trainer.samples.sparse_rows import SparseRows
+from winnow.trainer.samples.table import SampleTable
 
 
 def sample_weights(reliability: Tensor, threshold: float) -> Tensor:
@@ -24,11 +27,14 @@ class Correction(nn.Module):
 
     reliability: Tensor
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, settings: SNSCLSettings, table: SampleTable) -> None:
         super().__init__()
-        self.setup = setup
-        self.settings = setup.recipe.section(SNSCLSettings)
-        self.register_buffer("reliability", torch.ones(len(setup.table)))
+        self.settings = settings
+        self.table = table
+        self.register_buffer("reliability", torch.ones(len(table)))
+
+    def state(self) -> dict[str, Any]:
+        return {"reliability": self.reliability}
 
     def weights(self, rows: Tensor) -> Tensor:
         return sample_weights(self.reliability[rows], self.settings.threshold)
@@ -44,17 +50,20 @@ class Correction(nn.Module):
 class MixtureCorrection(Correction):
     updates: Tensor
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.soft_labels = SparseRows(len(setup.table), setup.class_count)
-        self.register_buffer("updates", torch.zeros(len(setup.table), dtype=torch.int16))
+    def __init__(self, settings: SNSCLSettings, table: SampleTable) -> None:
+        super().__init__(settings, table)
+        self.soft_labels = SparseRows(len(table), table.class_count)
+        self.register_buffer("updates", torch.zeros(len(table), dtype=torch.int16))
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"soft_labels": self.soft_labels.state(), "updates": self.updates}
 
     def targets(self, batch: Batch) -> Tensor:
         corrected = F.normalize(self.soft_labels.read(batch.rows, batch.labels), p=1, dim=1)
         return torch.where(self.weights(batch.rows)[:, None] < 1, corrected, batch.targets)
 
     def update(self) -> None:
-        table = self.setup.table
+        table = self.table
         self.reliability.copy_(table.reliability())
         rows = (sample_weights(self.reliability, self.settings.threshold) < 1).nonzero()[:, 0]
         self.updates[rows] += 1

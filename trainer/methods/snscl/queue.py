@@ -25,6 +25,9 @@ class ClassQueue(nn.Module):
         """[classes, size]: which slots hold a key."""
         return torch.arange(self.size, device=self.written.device) < self.written[:-1, None]
 
+    def state(self) -> dict[str, Tensor]:
+        return {"slots": self.slots, "written": self.written}
+
     def push(self, keys: Tensor, classes: Tensor, admitted: Tensor) -> None:
         """First in, first out. If a class brings more keys than fit, its last ones stay."""
         rejected = len(self.written) - 1

@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from trainer.config import Count, MethodSettings, Positive, Share, Weight
+from winnow.trainer.config import Count, MethodSettings, Positive, Share, Weight
 
 
 class SNSCLSettings(MethodSettings):

@@ -1,10 +1,12 @@
 """The stochastic module and the projector: Equations 6, 7 and 9."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.methods.snscl.settings import SNSCLSettings
+from winnow.trainer.methods.snscl.settings import SNSCLSettings
 
 _INITIAL_LOG_VARIANCE = -4.0
 
@@ -29,6 +31,9 @@ class StochasticModule(nn.Module):
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
 
+    def state(self) -> dict[str, nn.Module]:
+        return {"hidden": self.hidden, "output": self.output}
+
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         shift, spread = self.output(self.hidden(features).relu()).float().chunk(2, dim=1)
         return features + shift, (spread + _INITIAL_LOG_VARIANCE).clamp(-10, 4)
@@ -43,6 +48,9 @@ class Embedder(nn.Module):
         is_stochastic = settings.augmentation == "stochastic"
         self.stochastic = StochasticModule(feature_size, hidden_size) if is_stochastic else None
         self.projector = nn.Linear(feature_size, settings.projection_size)
+
+    def state(self) -> dict[str, Any]:
+        return {"stochastic": self.stochastic.state() if self.stochastic else {}, "projector": self.projector}
 
     def forward(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         kl = torch.zeros_like(features[:, 0])

@@ -1,0 +1,34 @@
+"""Encoded images and crop boxes in, a uint8 batch on the device out."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Literal, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from winnow.data_pipelines.errors import import_extra
+
+DecoderName = Literal["dali", "torchvision"]
+
+
+class Decoder(Protocol):
+    name: DecoderName
+
+    def __call__(self, images: Sequence[memoryview], boxes: NDArray[np.int32], size: int) -> torch.Tensor:
+        """[views, images, size, size, 3], for boxes as `Framing.boxes` gives them."""
+
+
+def make_decoder(name: DecoderName | None, device: torch.device, threads: int) -> Decoder:
+    """The named decoder; with no name, DALI where it is installed."""
+    if name == "dali" or (name is None and find_spec("nvidia") and find_spec("nvidia.dali")):
+        import_extra(
+            "nvidia.dali", "dali-cuda12" if str(torch.version.cuda).startswith("12.") else "dali-cuda13"
+        )
+        from winnow.data_pipelines.loading.decoders.dali import DaliDecoder
+
+        return DaliDecoder(device, threads)
+    from winnow.data_pipelines.loading.decoders.torchvision import TorchvisionDecoder
+
+    return TorchvisionDecoder(device, threads)

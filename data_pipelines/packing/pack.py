@@ -1,0 +1,334 @@
+"""Turn users' files into a packed data set: shuffled WebDataset shards and their index."""
+
+import logging
+import os
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from tqdm import tqdm
+from xxhash import xxh3_64_hexdigest
+
+from winnow.data_pipelines.cores import usable_cores
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.images import looks_like_image
+from winnow.data_pipelines.index import (
+    INDEX_FILE,
+    INDEX_SCHEMA,
+    MANIFEST_FILE,
+    SPLITS,
+    TRUTH_NO_CLASS,
+    Dataset,
+    Manifest,
+    Shard,
+    Split,
+)
+from winnow.data_pipelines.packing.fingerprints import SourceStamp, fingerprint_rows, stamp_sources
+from winnow.data_pipelines.packing.folder import REJECTED_FILE, PackFolder, shard_name
+from winnow.data_pipelines.packing.listing import (
+    Listing,
+    Sources,
+    chosen_entries,
+    list_sources,
+    no_images_error,
+    renumbered,
+)
+from winnow.data_pipelines.packing.shard_writer import (
+    Examined,
+    Row,
+    build_shard,
+    examine,
+    input_digest,
+    relabelled,
+)
+from winnow.data_pipelines.prefetch import map_ahead
+from winnow.data_pipelines.sources.base import Columns, Source, Spool
+from winnow.data_pipelines.sources.detect import open_source
+from winnow.data_pipelines.storage import Location, locate, read_file, with_retries, write_file
+from winnow.data_pipelines.tables import write_csv, write_parquet
+
+T = TypeVar("T")
+
+SHARD_BYTES = 64 * 1024 * 1024
+SHARD_SAMPLES = 4096
+_ROWS_PER_TASK = 8
+_TASKS_AHEAD_PER_WORKER = 4
+# Each thread may hold one huge decoded image, and more than this only queue for the interpreter lock.
+_MAX_DEFAULT_WORKERS = 16
+_CLASSES_SHOWN = 5
+
+log = logging.getLogger("winnow")
+
+
+class _Part(NamedTuple):
+    """The rows of the listing that go into one shard."""
+
+    shard: str
+    start: int
+    length: int
+
+
+def pack(
+    source: Location,
+    out: Location,
+    *,
+    test: Location | None = None,
+    val: Location | None = None,
+    trusted: Location | None = None,
+    label_column: str | None = None,
+    truth_column: str | None = None,
+    short_side: int = 256,
+    workers: int | None = None,
+) -> Dataset:
+    """Pack `source` into `out`, or finish doing so, or check that it was done. Any number of processes may.
+
+    Images whose shorter side exceeds `short_side` are stored at that size; 0 keeps every size.
+    """
+    if short_side < 0:
+        raise WinnowError("--short-side is a number of pixels, or 0 to keep every image's size.")
+    if workers is None:
+        workers = min(usable_cores(), _MAX_DEFAULT_WORKERS)
+    if workers < 1:
+        raise WinnowError("--workers must be at least 1.")
+    sources: Sources = {"train": open_source(source, Columns(label_column, truth_column))}
+    extras: dict[Split, Location | None] = {"val": val, "test": test, "trusted": trusted}
+    for split, location in extras.items():
+        if location is not None:
+            sources[split] = open_source(location, Columns(label_column, truth_column, required=False))
+
+    folder = PackFolder(out)
+    folder.refuse_other_files()
+    options = short_side, label_column, truth_column
+    stamp = stamp_sources(sources, options)
+    if not folder.is_finished():
+        with folder.locked():
+            if not folder.is_finished():
+                _pack(sources, stamp, folder, short_side, workers)
+    dataset = Dataset(out)
+    if _was_made_from(dataset, sources, stamp, workers):
+        return dataset
+    packed = set(dataset.keys.to_pylist())
+    known = packed | folder.rejected_keys()
+    sources = {role: _without_strays(each, known) for role, each in sources.items()}
+    trimmed = stamp_sources(sources, options)
+    if trimmed != stamp and _was_made_from(dataset, sources, trimmed, workers):
+        return dataset
+    raise WinnowError(
+        f"{out} was packed from another source or with other options, or {source} has changed since"
+        f"{_a_difference(sources, packed, known)}. "
+        f"Nothing was overwritten. Pack into a new folder, or delete {out} first."
+    )
+
+
+def _without_strays(source: Source, known: set[str]) -> Source:
+    """A new file that is no image would only be rejected, so it changes nothing."""
+    if source.archives:
+        return source
+    return replace(
+        source,
+        entries=lambda spool: (
+            entry for entry in source.entries(spool) if entry.key in known or looks_like_image(entry.file)
+        ),
+    )
+
+
+def _a_difference(sources: Sources, packed: set[str], known: set[str]) -> str:
+    if any(source.archives for source in sources.values()):
+        return ""
+    spool = Spool(Path(os.devnull))
+    keys = {entry.key for role in sources for entry in chosen_entries(sources, role, spool)}
+    for changed, how in ((keys - known, "new"), (packed - keys, "gone"), (known - keys, "gone")):
+        if changed:
+            return f" ({min(changed)} is {how})"
+    return ""
+
+
+def _was_made_from(dataset: Dataset, sources: Sources, stamp: SourceStamp, workers: int) -> bool:
+    recorded = dataset.manifest.source_fingerprint.split("-")
+    if recorded[0] != stamp.listing:
+        return False
+    if recorded[1] == stamp.times:
+        return True
+    log.info("The source's files have new dates. Checking that their content is the same.")
+    with tempfile.TemporaryDirectory() as scratch:
+        listing = list_sources(sources, Spool(Path(scratch, "spool")))
+        digests = np.fromiter(_in_threads(input_digest, listing.rows, workers), np.uint64)
+    return recorded[2] == fingerprint_rows(listing.classes, listing.rows, digests)
+
+
+def _pack(sources: Sources, stamp: SourceStamp, folder: PackFolder, short_side: int, workers: int) -> None:
+    log.info("Packing %s into %s", sources["train"].name, folder.path)
+    with tempfile.TemporaryDirectory() as elsewhere:
+        scratch = folder.begin() or Path(elsewhere)
+        listing = list_sources(sources, Spool(scratch / "spool"))
+        for source in sources.values():
+            for guess in source.guesses:
+                log.info(guess)
+        parts = list(_plan_shards(listing.rows, short_side))
+        attempt = xxh3_64_hexdigest(repr((stamp, parts)).encode())
+        outcomes = _write_shards(listing.rows, parts, attempt, folder, short_side, workers)
+
+    failed = outcomes["problem"].is_valid()
+    keys, problems = listing.rows["key"].filter(failed), outcomes["problem"].filter(failed)
+    undecodable = list(zip(keys.to_pylist(), problems.to_pylist(), strict=True))
+    rejected = sorted(listing.rejected + undecodable)
+    write_csv(folder.path / REJECTED_FILE, ("key", "reason"), rejected)
+
+    index, shard_names = _build_index(listing, parts, outcomes)
+    counts = {count["values"]: count["counts"] for count in index["split"].value_counts().to_pylist()}
+    for split, source in sources.items():
+        if split not in counts:
+            raise no_images_error(source, split, undecodable)
+    first_labels = index["label"].to_numpy()
+    classes, index = _without_empty_classes(listing.classes, index, sources["train"], folder)
+    _relabel_shards(index, first_labels, shard_names, folder)
+    content = fingerprint_rows(listing.classes, listing.rows, outcomes["source_digest"].to_numpy())
+    manifest = Manifest(
+        classes=classes,
+        shards=[_describe_shard(folder, name) for name in shard_names],
+        samples=counts,
+        short_side=short_side if pc.any(outcomes["shrunk"]).as_py() else None,
+        fingerprint=fingerprint_rows(classes, index, index["digest"].to_numpy()),
+        root=listing.root,
+        source_fingerprint="-".join((*stamp, content)),
+    )
+    folder.remove_shards_except(set(shard_names))
+    write_parquet(folder.path / INDEX_FILE, index)
+    write_file(folder.path / MANIFEST_FILE, manifest.model_dump_json(indent=2).encode())
+    folder.end()
+    _report(manifest, rejected, folder)
+
+
+def _plan_shards(rows: pa.Table, short_side: int) -> Iterator[_Part]:
+    splits, sizes = rows["split"].to_numpy(), rows["size"].to_numpy()
+    if short_side:
+        # A shrunk photograph takes about half a byte for each pixel of the square on its short side.
+        sizes = np.where(rows["in_place"].to_numpy(), sizes, np.minimum(sizes, short_side**2 // 2))
+    ends = np.cumsum(sizes)
+    for position, split in enumerate(SPLITS):
+        start, split_end = np.searchsorted(splits, [position, position + 1]).tolist()
+        number = 0
+        while start < split_end:
+            full_at = int(np.searchsorted(ends, ends[start] + SHARD_BYTES))
+            stop = min(full_at, start + SHARD_SAMPLES, split_end)
+            yield _Part(shard_name(split, number), start, stop - start)
+            start, number = stop, number + 1
+
+
+def _write_shards(
+    rows: pa.Table, parts: list[_Part], attempt: str, folder: PackFolder, short_side: int, workers: int
+) -> pa.Table:
+    """Write the shards that an earlier try did not finish. Returns the outcome of every row."""
+    folder.forget_other_attempts(attempt)
+    done = {part: found for part in parts if (found := folder.recall(attempt, part.shard)) is not None}
+    missing = [part for part in parts if part not in done]
+    left = pa.concat_tables([rows.slice(0, 0), *(rows.slice(part.start, part.length) for part in missing)])
+    examined = _in_threads(lambda row: examine(row, short_side), left, workers)
+    progress = tqdm(
+        desc="Packing",
+        unit=" images",
+        total=len(rows),
+        initial=len(rows) - len(left),
+        mininterval=0.1 if sys.stderr.isatty() else 10,
+    )
+
+    def next_images(count: int) -> Iterator[Examined]:
+        for image in islice(examined, count):
+            progress.update()
+            yield image
+
+    with closing(examined), progress:
+        for part in missing:
+            tar, done[part] = build_shard(next_images(part.length), part.start)
+            if tar:
+                write_file(folder.path / part.shard, tar)
+            folder.remember(attempt, part.shard, done[part], len(tar))
+            del tar  # or two shards would be in memory while the next is built
+    return pa.concat_tables(done[part] for part in parts)
+
+
+def _in_threads(work: Callable[[Row], T], rows: pa.Table, workers: int) -> Generator[T, None, None]:
+    """`work` on each row, in order, running a bounded distance ahead of the caller.
+
+    Pillow releases the interpreter lock, and threads are safe to start from any script or torch process.
+    """
+    tasks = (batch.to_pylist() for batch in rows.to_batches(max_chunksize=_ROWS_PER_TASK))
+    depth = workers * _TASKS_AHEAD_PER_WORKER
+    with closing(map_ahead(lambda task: list(map(work, task)), tasks, depth, workers)) as results:
+        for result in results:
+            yield from result
+
+
+def _build_index(listing: Listing, parts: list[_Part], outcomes: pa.Table) -> tuple[pa.Table, list[str]]:
+    """The index, and the names of the shards that it numbers."""
+    rows = listing.rows
+    part_of_row = np.repeat(np.arange(len(parts)), [part.length for part in parts])
+    ours = pa.array([part.shard for part in parts], pa.large_binary()).take(part_of_row)
+    used = outcomes["problem"].is_null()
+    shards = (
+        pc.if_else(outcomes["copied"], ours, rows["file"]).filter(used).combine_chunks().dictionary_encode()
+    )
+    columns = {name: outcomes[name] for name in outcomes.column_names} | {
+        name: rows[name] for name in ("key", "split", "label", "truth")
+    }
+    index = pa.table(columns).filter(used).append_column("shard", shards.indices)
+    index = index.sort_by([("split", "ascending"), ("shard", "ascending"), ("offset", "ascending")])
+    named = index.drop_columns("split").append_column("split", pa.array(SPLITS).take(index["split"]))
+    names = [os.fsdecode(name) for name in shards.dictionary.to_pylist()]
+    return named.select(INDEX_SCHEMA.names).cast(INDEX_SCHEMA), names
+
+
+def _without_empty_classes(
+    classes: list[str], index: pa.Table, main: Source, folder: PackFolder
+) -> tuple[list[str], pa.Table]:
+    """Only decoding shows that none of a label's files is an image. A published list of classes stays."""
+    labels = index["label"].to_numpy()
+    trained = np.unique(labels[pc.equal(index["split"], "train").to_numpy()])
+    if main.classes or len(trained) == len(classes):
+        return classes, index
+    numbers = np.full(len(classes), TRUTH_NO_CLASS, np.int32)
+    numbers[trained] = np.arange(len(trained))
+    needed = labels[numbers[labels] < 0]
+    if len(needed) or len(trained) < 2:
+        name = classes[needed[0] if len(needed) else numbers.argmin()]
+        raise WinnowError(
+            f"No training image of the class '{name}' can be read. See {folder.path / REJECTED_FILE}"
+        )
+    return [classes[number] for number in trained], renumbered(index, numbers)
+
+
+def _relabel_shards(index: pa.Table, old_labels: np.ndarray, names: list[str], folder: PackFolder) -> None:
+    """Other readers take labels from the shards, so those follow the index when a class is dropped."""
+    shards = index["shard"].to_numpy()
+    changed = index["label"].to_numpy() != old_labels
+    for shard in np.unique(shards[changed]):
+        if "/" not in names[shard]:  # a shard that was indexed in place is not ours to change
+            path, rows = folder.path / names[shard], changed & (shards == shard)
+            write_file(path, relabelled(read_file(path), index.filter(rows).to_pylist(), old_labels[rows]))
+
+
+def _describe_shard(folder: PackFolder, name: str) -> Shard:
+    path = locate(name) if "/" in name else folder.path / name
+    return Shard(name=name, size=with_retries(path, path.stat).st_size)
+
+
+def _report(manifest: Manifest, rejected: Iterable[tuple[str, str]], folder: PackFolder) -> None:
+    sizes = ", ".join(f"{count:,} {split}" for split, count in manifest.samples.items())
+    classes = manifest.classes
+    names = ", ".join(classes[:_CLASSES_SHOWN]) + (", ..." if len(classes) > _CLASSES_SHOWN else "")
+    log.info("Packed %s images of %d classes: %s", sizes, len(classes), names)
+    reasons = Counter(reason.partition(":")[0] for _, reason in rejected)
+    if not reasons:
+        log.info("Rejected inputs: 0")
+        return
+    commonest = "; ".join(f"{reason}: {count}" for reason, count in reasons.most_common(3))
+    log.warning("Rejected inputs: %d (%s). See %s", reasons.total(), commonest, folder.path / REJECTED_FILE)

@@ -1,0 +1,130 @@
+"""One shard's worth of the listing: read, decoded, and laid out as a WebDataset tar."""
+
+import io
+import os
+import tarfile
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from winnow.data_pipelines.errors import StorageError
+from winnow.data_pipelines.images import PreparedImage, UnusableImage, looks_like_image, prepare_image
+from winnow.data_pipelines.index import image_digest
+from winnow.data_pipelines.sources.base import WHOLE_FILE, printable
+from winnow.data_pipelines.storage import locate, with_retries
+
+Row = dict[str, Any]  # of the listing
+
+_LARGE_FILE = 32 * 1024 * 1024  # a stray video or archive must not be read into memory
+
+# What became of each row of the listing.
+OUTCOME_SCHEMA = pa.schema(
+    [
+        ("source_digest", pa.uint64()),
+        ("problem", pa.string()),  # null for an image that is used
+        ("copied", pa.bool_()),  # into our shard, as against left in place
+        ("shrunk", pa.bool_()),
+        ("offset", pa.int64()),
+        ("size", pa.int32()),
+        ("digest", pa.uint64()),
+        ("width", pa.int32()),
+        ("height", pa.int32()),
+    ]
+)
+
+
+class Examined(NamedTuple):
+    row: Row
+    source_digest: int
+    image: PreparedImage | str  # or the reason why there is none
+    copied: bool = False
+
+
+def read_input(row: Row) -> bytes:
+    """A row's bytes. A file that we may not read is one bad input; a failing disk is not."""
+    file, start, size = os.fsdecode(row["file"]), row["offset"], row["size"]
+    if not file.startswith("/"):
+        path = locate(file)
+        return with_retries(path, lambda: path.fs.cat_file(path.path, start=start, end=start + size))
+    if start == WHOLE_FILE and size > _LARGE_FILE and not looks_like_image(file):
+        raise UnusableImage("not an image")
+    try:
+        with open(file, "rb") as stream:  # noqa: PTH123 (a Path for each of a million files costs seconds)
+            if start == WHOLE_FILE:
+                return stream.read()
+            stream.seek(start)
+            return stream.read(size)
+    except (FileNotFoundError, PermissionError) as error:
+        raise UnusableImage(f"{error.strerror}: {file}") from error
+    except OSError as error:
+        raise StorageError(f"Could not read {file}: {error.strerror}.") from error
+
+
+def input_digest(row: Row) -> int:
+    try:
+        return image_digest(read_input(row))
+    except UnusableImage:
+        return 0
+
+
+def examine(row: Row, short_side: int) -> Examined:
+    digest = 0
+    try:
+        content = read_input(row)
+        digest = image_digest(content)
+        image = prepare_image(content, 0 if row["in_place"] else short_side, jpeg_only=not row["in_place"])
+    except UnusableImage as error:
+        return Examined(row, digest, printable(str(error)))
+    return Examined(row, digest, image, copied=not row["in_place"] or image.content is not content)
+
+
+def build_shard(examined: Iterable[Examined], first_number: int) -> tuple[bytes, pa.Table]:
+    """The tar, empty if nothing was copied, and each row's outcome."""
+    tar = io.BytesIO()
+    outcomes: list[dict[str, object]] = []
+    # WebDataset cuts a member's name at its first dot, so members are numbered and keys stay in the index.
+    for number, (row, source_digest, image, copied) in enumerate(examined, first_number):
+        if isinstance(image, str):
+            outcomes.append({"source_digest": source_digest, "problem": image})
+            continue
+        offset = row["offset"]
+        if copied:
+            offset = _append_member(tar, f"{number:09d}.jpg", image.content)
+            _append_member(tar, f"{number:09d}.cls", b"%d" % row["label"])
+        outcomes.append(
+            {
+                "source_digest": source_digest,
+                "copied": copied,
+                "shrunk": image.shrunk,
+                "offset": offset,
+                "size": len(image.content),
+                "digest": image_digest(image.content),
+                "width": image.width,
+                "height": image.height,
+            }
+        )
+    if tar.tell():
+        tar.write(bytes(2 * tarfile.BLOCKSIZE))
+    return tar.getvalue(), pa.Table.from_pylist(outcomes, OUTCOME_SCHEMA)
+
+
+def relabelled(tar: bytes, rows: list[Row], old_labels: Iterable[int]) -> bytes:
+    """With the lower labels of these rows of the index, padded with zeros so that nothing moves."""
+    changed = bytearray(tar)
+    for row, old in zip(rows, old_labels, strict=True):
+        start = row["offset"] + row["size"] + -row["size"] % tarfile.BLOCKSIZE + tarfile.BLOCKSIZE
+        digits = len(str(old))
+        changed[start : start + digits] = b"%0*d" % (digits, row["label"])
+    return bytes(changed)
+
+
+def _append_member(tar: io.BytesIO, name: str, content: bytes) -> int:
+    """Returns the offset of the content."""
+    header = tarfile.TarInfo(name)
+    header.size = len(content)
+    tar.write(header.tobuf(tarfile.USTAR_FORMAT))  # DALI's reader fails on PAX headers
+    offset = tar.tell()
+    tar.write(content)
+    tar.write(bytes(-len(content) % tarfile.BLOCKSIZE))
+    return offset

@@ -1,0 +1,1 @@
+"""Kubernetes manifests, alert rules and the dashboard."""

@@ -1,0 +1,1 @@
+"""One module a command. Together they are the Python API."""

@@ -1,1 +1,0 @@
-"""Kubernetes manifests, monitoring, and the process that a training pod runs."""

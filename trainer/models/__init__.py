@@ -1,0 +1,1 @@
+"""Networks, their optimizer, and passes over data that change no weight."""

@@ -1,0 +1,126 @@
+"""timm backbones, with the features and the logits that methods need."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import timm
+import torch
+from timm.models import group_parameters
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.storage import exists, locate, read_file
+from winnow.trainer.config import ModelSettings, resolved
+from winnow.trainer.models import small_networks  # noqa: F401  (registers them with timm)
+
+
+class Network(nn.Module):
+    """Images with pixels from 0 to 255 in; pooled features and logits out, both in fp32."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: Any, frozen_stages: int = 0) -> None:
+        super().__init__()
+        self.model = model
+        for name in ("mean", "std"):
+            statistic = 255 * torch.tensor(model.pretrained_cfg[name]).view(1, 3, 1, 1)
+            self.register_buffer(name, statistic, persistent=False)
+        stages: Any = group_parameters(model, model.group_matcher(coarse=True), return_values=True)
+        for stage in sorted(stages)[:frozen_stages]:
+            for parameter in stages[stage]:
+                parameter.requires_grad = False
+        self.classifier.requires_grad_(True)
+        self._frozen_norms = [
+            module
+            for module in model.modules()
+            if isinstance(module, _BatchNorm) and module.affine and not module.weight.requires_grad
+        ]
+
+    @property
+    def classifier(self) -> nn.Linear:
+        return self.model.get_classifier()
+
+    @property
+    def feature_size(self) -> int:
+        return self.classifier.in_features
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self._frozen_norms:
+            module.eval()  # a frozen stage keeps its BatchNorm statistics too
+        return self
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        maps = self.model.forward_features((images - self.mean) / self.std)
+        features = self.model.forward_head(maps, pre_logits=True).float()
+        # bf16 logits are too coarse to rank samples by their loss.
+        with torch.autocast(images.device.type, enabled=False):
+            return features, self.classifier(features)
+
+
+def check_model_name(name: str) -> None:
+    try:
+        known = timm.is_model(name) and timm.get_pretrained_cfg(name) is not None
+    except RuntimeError:  # the architecture exists, but not with this tag
+        known = False
+    if not known:
+        similar = timm.list_pretrained(f"{name[:7]}*")[:6] or ["resnet50.tv_in1k"]
+        raise WinnowError(f"model.name: timm has no model {name!r}. Some that it has: {', '.join(similar)}.")
+
+
+def create_model(name: str, classes: int, image_size: int, **options: Any) -> nn.Module:
+    if timm.get_pretrained_cfg(name).fixed_input_size:  # type: ignore[union-attr]
+        options["img_size"] = image_size
+    return timm.create_model(name, num_classes=classes, **options)
+
+
+def check_image_sizes(name: str, sizes: Sequence[int]) -> None:
+    """Refuse sizes that the model cannot take. The last is the one that it is built for."""
+    with torch.device("meta"):
+        for size in sizes:
+            try:
+                create_model(name, 2, sizes[-1]).eval()(torch.empty(1, 3, size, size))
+            except NotImplementedError:
+                return  # this model cannot be tried without real weights
+            except (AssertionError, RuntimeError, ValueError) as error:
+                raise WinnowError(
+                    f"{name} cannot take images of {size} px ({error}). "
+                    "Change data.image_size or data.start_size."
+                ) from error
+
+
+def build_network(settings: ModelSettings, classes: int, image_size: int) -> Network:
+    name = resolved(settings.name)
+    options: dict[str, Any] = {"pretrained": settings.pretrained}
+    with ExitStack() as cleanup:
+        if settings.weights:
+            source = locate(settings.weights)
+            if not exists(source):
+                raise WinnowError(f"model.weights: {settings.weights} does not exist.")
+            copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), source.name)
+            copy.write_bytes(read_file(source))
+            options = {
+                "pretrained": True,
+                "pretrained_cfg_overlay": {"file": str(copy), "custom_load": False},
+            }
+        try:
+            model: Any = create_model(name, classes, image_size, **options)
+        except Exception as error:  # the hub, safetensors and torch each have their own kinds
+            if not options["pretrained"]:
+                raise
+            raise WinnowError(
+                f"Could not load the weights of {name} from {settings.weights or 'the model hub'}: "
+                f"{str(error).strip().partition(chr(10))[0]}\n"
+                "Give a file of them with --set model.weights=PATH, or --set model.pretrained=false."
+            ) from error
+    if not isinstance(model.get_classifier(), nn.Linear):
+        raise WinnowError(f"model.name: {name} does not end in one linear layer. Choose another model.")
+    if options["pretrained"]:
+        # A short run never unlearns a head's random start. Not zero, so that two networks differ.
+        nn.init.normal_(model.get_classifier().weight, std=0.002)
+    return Network(model, settings.frozen_stages)

@@ -1,0 +1,1 @@
+"""The shipped JSON recipes, loading a recipe, and the settings derived for it."""

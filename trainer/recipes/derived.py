@@ -1,0 +1,80 @@
+"""Settings derived from the data and the hardware, for those that a recipe leaves open."""
+
+import math
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from winnow.data_pipelines.index import Samples
+from winnow.trainer.config import Recipe
+from winnow.trainer.methods import method_class
+from winnow.trainer.methods.base import RunFacts
+from winnow.trainer.models.network import check_image_sizes
+from winnow.trainer.recipes.loading import flatten
+from winnow.trainer.runtime.ranks import Ranks
+
+_AUDIT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
+_REFERENCE_BATCH = 64
+_STEPS_AN_EPOCH = 40  # fewer would leave a small set too few updates
+
+
+def derive_settings(recipe: Recipe, train: Samples, ranks: Ranks) -> dict[str, Any]:
+    given = flatten(recipe)
+    derived: dict[str, Any] = {}
+
+    def choose(key: str, value: Any) -> Any:
+        if given[key] is not None:
+            return given[key]
+        derived[key] = value
+        return value
+
+    pretrained = recipe.model.has_weights
+    to_train = "resnet50.tv_in1k" if ranks.on_gpu else "resnet18.tv_in1k"
+    name = choose("model.name", _AUDIT_BACKBONE if recipe.audit_only else to_train)
+    with torch.device("meta"):
+        model: Any = timm.create_model(name)
+    size = choose(
+        "data.image_size", _image_size(train, model, ranks, smallest=112 if recipe.audit_only else 64)
+    )
+    check_image_sizes(name, [recipe.data.start_size, size] if recipe.data.start_size else [size])
+
+    epochs = choose("epochs", _epochs(len(train)) * (1 if pretrained else 4))
+    largest = (256 if ranks.on_gpu else 64) * ranks.world_size
+    batch_size = choose(
+        "batch_size", int(np.clip(2 ** (len(train) // _STEPS_AN_EPOCH).bit_length() // 2, 16, largest))
+    )
+
+    has_batch_norm = any(isinstance(module, _BatchNorm) for module in model.modules())
+    optimizer = choose("optimizer.name", "sgd" if has_batch_norm else "adamw")
+    facts = RunFacts(pretrained, int(train.label.max()) + 1, batch_size, optimizer)
+    general = {"warmup_epochs": min(epochs - 1, max(1, epochs // 5)), **_learning_rates(facts)}
+    for key, value in (general | method_class(recipe.method).default_settings(facts)).items():
+        choose(key, value)
+    return derived
+
+
+def _learning_rates(facts: RunFacts) -> dict[str, float]:
+    scale = facts.batch_size / _REFERENCE_BATCH
+    if facts.optimizer == "sgd":
+        lr = (0.002 if facts.pretrained else 0.05) * min(scale, 32)
+    else:
+        lr = (2e-5 if facts.pretrained else 5e-4) * math.sqrt(scale)
+    # Each class's weights learn from its share of a batch. With few classes, a fast head only jitters.
+    head_factor = float(np.clip(facts.class_count / 8, 1, 10)) if facts.pretrained else 1.0
+    return {"optimizer.lr": lr, "optimizer.head_lr_factor": head_factor}
+
+
+def _epochs(samples: int) -> int:
+    return 12 if samples < 200_000 else 8
+
+
+def _image_size(train: Samples, model: Any, ranks: Ranks, smallest: int) -> int:
+    """Pretrained filters need small images enlarged, but more than twice only costs time."""
+    short_side = float(np.median(np.minimum(train.width, train.height)))
+    wanted = np.clip(2 * short_side, smallest, 224 if ranks.on_gpu else 128)
+    wanted = max(wanted, model.pretrained_cfg.get("min_input_size", (0,))[-1])
+    stride = getattr(getattr(model, "patch_embed", None), "patch_size", (32,))[0]
+    return round(wanted / stride) * stride

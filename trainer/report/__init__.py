@@ -1,0 +1,1 @@
+"""Self-contained HTML pages: the report of one run, and the comparison of several."""

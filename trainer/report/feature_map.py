@@ -1,0 +1,54 @@
+"""A t-SNE map of a sample of the training set."""
+
+import importlib
+import importlib.util
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
+
+from winnow.data_pipelines.storage import exists, read_file
+from winnow.trainer.runs.folder import RunFolder, reading
+from winnow.trainer.runs.label_table import LabelTable
+
+MIN_POINTS = 100  # fewer show no structure, and are not worth the wait
+_DIMENSIONS = 32
+
+
+@dataclass(frozen=True)
+class Point:
+    row: int  # of the label table
+    x: float  # 0 to 1
+    y: float
+
+
+def feature_map(run: RunFolder, labels: LabelTable) -> list[Point]:
+    if not exists(run.features):
+        return []
+    with reading(run.features):
+        saved = safetensors.torch.load(read_file(run.features))
+    _, rows, saved_rows = np.intersect1d(labels.sample_id, saved["sample_id"].numpy(), return_indices=True)
+    features = torch.nn.functional.normalize(saved["features"][saved_rows].float(), dim=1).numpy()
+    usable = np.isfinite(features).all(axis=1) & features.any(axis=1)  # a damaged image has zeros
+    rows, features = rows[usable], features[usable]
+    # A collapsed model gives every image the same features, which t-SNE cannot place.
+    if len({vector.tobytes() for vector in features}) < MIN_POINTS:
+        return []
+    places = _embed(features)
+    places = (places - places.min(axis=0)) / np.maximum(np.ptp(places, axis=0), 1e-12)
+    return [Point(row, x, y) for row, (x, y) in zip(rows.tolist(), places.tolist(), strict=True)]
+
+
+def _embed(features: NDArray[np.float32]) -> NDArray[np.float32]:
+    if importlib.util.find_spec("cuml") and torch.cuda.is_available():
+        # Untested: this branch has never run on a GPU.
+        importlib.import_module("cuml.accel").install()
+    # Imported here because cuML must replace these classes first.
+    from sklearn.decomposition import PCA
+    from sklearn.manifold import TSNE
+
+    reduced = PCA(min(_DIMENSIONS, *features.shape), random_state=0).fit_transform(features)
+    # A third of the usual iterations and a coarse tree: a map this small has settled by then.
+    return TSNE(perplexity=20, max_iter=350, angle=0.8, random_state=0).fit_transform(reduced)

@@ -1,0 +1,1 @@
+"""The process's surroundings: its rank, its device and requests to stop."""

@@ -1,0 +1,1 @@
+"""What a run knows about each sample, and the mixture model over their losses."""

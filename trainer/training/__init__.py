@@ -1,0 +1,1 @@
+"""A run from start to end: its data, the one loop, the engine, checkpoints and results."""

@@ -1,0 +1,59 @@
+"""An epoch's batches for one rank: a pure function of the recipe, the epoch and the table."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from winnow.data_pipelines.loading.loader import Images
+from winnow.data_pipelines.loading.order import Plan, block_size, shuffled_plan
+from winnow.data_pipelines.loading.views import DRAWS_PER_VIEW, Framing
+from winnow.data_pipelines.randomness import keyed_rng
+from winnow.trainer.config import Recipe, resolved
+from winnow.trainer.training.job import Job
+
+_LEARNT_LOSS = -math.log(0.9)
+
+
+def image_size(recipe: Recipe, epoch: int) -> int:
+    """Progressive resizing takes three sizes, because each new one is compiled anew."""
+    final, start = resolved(recipe.data.image_size), recipe.data.start_size
+    thirds_left = (3 * (resolved(recipe.epochs) - 1 - epoch)) // resolved(recipe.epochs)
+    return final if start is None else final - (final - start) * thirds_left // 2
+
+
+class EpochFeed:
+    def __init__(self, job: Job, lanes: NDArray[np.int64], epoch: int) -> None:
+        self._job = job
+        self._epoch = epoch
+        self._batch_size = resolved(job.recipe.batch_size)
+        self._lanes = lanes
+        self._plan = self._global_plan().for_lanes(lanes)
+
+    def __len__(self) -> int:
+        return len(self._plan)
+
+    def batches(self, views: int, start: int) -> Iterator[Images]:
+        recipe = self._job.recipe
+        data = recipe.data
+        framing = Framing(image_size(recipe, self._epoch), data.crop_share, data.zoom, data.flip)
+
+        def draws(step: int) -> NDArray[np.float64]:
+            rng = keyed_rng("crops", recipe.seed, self._epoch, step)
+            return rng.random((views, self._batch_size, DRAWS_PER_VIEW))[:, self._lanes % self._batch_size]
+
+        return self._job.passes.loader.batches(self._job.data.train, self._plan, framing, draws, start)
+
+    def _global_plan(self) -> Plan:
+        recipe, samples = self._job.recipe, self._job.data.train
+        rng = keyed_rng("order", recipe.seed, self._epoch)
+        block = block_size(samples)
+        if not recipe.data.skip_learnt or self._epoch == resolved(recipe.epochs) - 1:
+            return shuffled_plan(len(samples), self._batch_size, block, rng)
+        skipped = (self._job.table.loss < _LEARNT_LOSS).cpu().numpy()
+        skipped &= rng.random(len(samples)) < recipe.data.skip_learnt
+        skipped[rng.integers(len(samples))] = False  # an epoch is never empty
+        kept = np.flatnonzero(~skipped).astype(np.int32)
+        plan = shuffled_plan(len(kept), self._batch_size, block, rng)
+        return Plan(kept[plan.rows], plan.counted)

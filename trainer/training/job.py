@@ -1,0 +1,120 @@
+"""What training and the audit both need: a claimed folder, the data, the ranks, a resolved recipe."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from threading import Event
+
+import torch
+
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.loading.decoders import make_decoder
+from winnow.data_pipelines.loading.loader import Loader
+from winnow.data_pipelines.loading.views import Framing
+from winnow.data_pipelines.randomness import keyed_seed
+from winnow.data_pipelines.storage import exists, locate, require_writable
+from winnow.trainer.config import Recipe, resolved
+from winnow.trainer.methods import check_method, method_class
+from winnow.trainer.models.network import Network, build_network
+from winnow.trainer.models.passes import Passes
+from winnow.trainer.recipes.loading import Request, with_settings
+from winnow.trainer.runs.folder import RunFolder, Summary, write_json
+from winnow.trainer.runs.lease import confirm_lease, lease
+from winnow.trainer.runtime.device import inference_batch_size, use_bf16
+from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.runtime.stopping import stop_requests
+from winnow.trainer.samples.table import SampleTable
+from winnow.trainer.telemetry.console import describe_result
+from winnow.trainer.telemetry.prometheus import exporting
+from winnow.trainer.telemetry.status import LiveStatus
+from winnow.trainer.training.data import RunData, load_data, open_or_pack, require_data
+from winnow.trainer.training.results import Findings, write_findings
+from winnow.trainer.training.run_start import open_run, refuse_foreign_folder, saved_settings
+
+log = logging.getLogger("winnow")
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe  # with every derived value
+    run: RunFolder
+    data: RunData
+    ranks: Ranks
+    table: SampleTable
+    passes: Passes
+    live: LiveStatus
+    started: float  # by `time.perf_counter`
+
+    def new_network(self) -> Network:
+        return build_network(self.recipe.model, len(self.data.classes), resolved(self.recipe.data.image_size))
+
+
+def check_places(recipe: Recipe) -> None:
+    require_data(recipe.data)
+    if recipe.out is None:
+        raise WinnowError("Name the run folder with --out, for example: --out run/")
+    require_writable(locate(recipe.out))
+
+
+def run_job(
+    request: Request, work: Callable[[Job], Findings], write_report: Callable[[RunFolder, Summary], None]
+) -> Summary | None:
+    """Do `work` on every rank, then write its findings. Only the leader gets the summary."""
+    started, recipe = time.perf_counter(), request.recipe
+    check_places(recipe)
+    places = {"out": recipe.out, "data.path": recipe.data.path, "data.labels": recipe.data.labels}
+    recipe = with_settings(recipe, {key: str(locate(place)) for key, place in places.items() if place})
+    run, ranks = RunFolder(resolved(recipe.out)), Ranks.current()
+
+    with ExitStack() as held:
+        if ranks.is_leader:
+            refuse_foreign_folder(run)
+            held.enter_context(lease(run.path))
+        dataset = open_or_pack(recipe.data, run)  # before the process group, whose collectives time out
+        # Until the ranks have met, a signal may simply end the process: there is nothing to save yet.
+        with ranks.joined(recipe.runtime.timeout_seconds), stop_requests() as stop_requested:
+            ranks.leader_does(lambda: confirm_lease(run.path))
+            recipe = with_settings(recipe, ranks.leader_decides(lambda: saved_settings(run, request), dict))
+            data = load_data(dataset, recipe)
+            check_method(recipe, len(data.splits["trusted"]))
+            derived = ranks.leader_decides(lambda: open_run(run, recipe, request.shipped, data, ranks), dict)
+            finished = ranks.leader_decides(lambda: exists(run.summary), bool)
+            if not finished:
+                job = build_job(with_settings(recipe, derived), run, data, ranks, stop_requested, started)
+                held.enter_context(exporting(job.live, recipe.metrics, ranks))
+                findings = work(job)
+        if not ranks.is_leader:
+            return None
+        if finished:
+            log.info("This run has already finished.")
+        else:
+            confirm_lease(run.path)
+            summary = write_findings(findings, run, data)
+            write_report(run, summary)
+            write_json(run.summary, summary)
+        summary = run.read_summary()
+        log.info("%s\nSee %s and %s", describe_result(summary), run.report, run.labels)
+        return summary
+
+
+def build_job(
+    recipe: Recipe, run: RunFolder, data: RunData, ranks: Ranks, stop_requested: Event, started: float
+) -> Job:
+    live = LiveStatus(checkpoint_interval=recipe.checkpoint.every_seconds)
+    decoder = make_decoder(recipe.data.decoder, ranks.device, recipe.data.workers or ranks.cores)
+    size = resolved(recipe.data.image_size)
+    passes = Passes(
+        Loader(data.dataset, decoder, ranks.device),
+        ranks,
+        Framing(size, recipe.data.crop_share),
+        recipe.runtime.device_batch_size or inference_batch_size(size, ranks.device),
+        use_bf16(recipe.runtime, ranks.device),
+        stop_requested,
+        live.note_progress,
+    )
+    torch.manual_seed(keyed_seed("weights", recipe.seed))
+    labels = torch.tensor(data.train.label, device=ranks.device)
+    table = SampleTable(labels, len(data.classes), method_class(recipe.method).traits.columns)
+    return Job(recipe, run, data, ranks, table, passes, live, started)

@@ -1,0 +1,233 @@
+"""The one training loop."""
+
+import logging
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from winnow.data_pipelines.errors import WinnowError
+from winnow.trainer.config import resolved
+from winnow.trainer.methods.base import Method
+from winnow.trainer.models.optimizer import learning_rate
+from winnow.trainer.runs.folder import EpochMetrics
+from winnow.trainer.runs.lease import confirm_lease
+from winnow.trainer.runtime.stopping import Stopped
+from winnow.trainer.telemetry.console import EpochBar, describe_epoch, describe_probe
+from winnow.trainer.telemetry.own_compute import OwnComputeClock
+from winnow.trainer.training.checkpoints import Checkpoints
+from winnow.trainer.training.data import check_damage, damage_limit
+from winnow.trainer.training.engine import Engine
+from winnow.trainer.training.epoch_feed import EpochFeed
+from winnow.trainer.training.job import Job
+from winnow.trainer.training.progress import EpochTotals, Progress
+from winnow.trainer.training.state import flatten_state, section
+from winnow.trainer.training.step_monitor import RankStatus, StepMonitor
+
+log = logging.getLogger("winnow")
+
+_MAX_SKIPPED_IN_A_ROW = 20
+
+
+class Trainer:
+    def __init__(self, method: Method, job: Job) -> None:
+        self.method, self.job = method, job
+        self.recipe, self.run, self.ranks, self.table = job.recipe, job.run, job.ranks, job.table
+        self.live = job.live
+        self.epochs = self.live.epochs = resolved(self.recipe.epochs)
+        self.engine = Engine(method, job.recipe)
+        self.checkpoints = Checkpoints(job.run.checkpoints, self.ranks)
+        self.best_weights: dict[str, Tensor] = {}
+        restored = self._restore()
+        self.is_new = restored is None
+        self.progress = restored or Progress()
+        self.monitor = StepMonitor(self.progress, self.live)
+        self.clock = OwnComputeClock(method.network)
+        self.origin = job.started - self.progress.seconds
+        self._publish_epoch()
+
+    def train(self) -> None:
+        """Leave the method's delivered network holding the weights to deliver."""
+        if self.is_new:
+            self._start()
+        try:
+            if self.progress.total_steps == 0 and self.progress.probe_noise_rate is not None:
+                self._report_probe(self.progress.probe_noise_rate)
+            while self.progress.epoch < self.epochs:
+                self.method.begin_epoch(self.progress.epoch)
+                self._train_epoch()
+                self._finish_epoch()
+        except Stopped:
+            self.checkpoint()
+            raise
+        if self.best_weights:
+            self.method.delivered.model.load_state_dict(self.best_weights)
+
+    def _start(self) -> None:
+        probe = self.method.start()
+        self.progress.seconds_before_training = time.perf_counter() - self.origin
+        if probe:
+            self.progress.probe_noise_rate = probe.noise_rate
+            check_damage(int((~self.table.seen).sum()), len(self.table), self.recipe.data)
+            self.checkpoint()
+
+    def _report_probe(self, noise_rate: float) -> None:
+        accuracy = self.job.passes.accuracy(self.method.network, self.job.data.splits["test"])
+        self.progress.probe_accuracy = accuracy
+        if self.ranks.is_leader:
+            log.info(describe_probe(noise_rate, accuracy))
+
+    def _train_epoch(self) -> None:
+        progress, monitor, recipe = self.progress, self.monitor, self.recipe
+        asked = time.perf_counter()
+        feed = EpochFeed(self.job, self.engine.lanes.numpy(), progress.epoch)
+        bar = EpochBar(
+            progress.epoch,
+            self.epochs,
+            progress.step,
+            len(feed),
+            self.engine.batch_size,
+            self.ranks.is_leader,
+        )
+        compute_seconds = 0.0
+        for images in feed.batches(self.method.needs.views, progress.step):
+            arrived = time.perf_counter()
+            overdue = time.time() - self.live.last_checkpoint_time > recipe.checkpoint.every_seconds
+            stop = self.job.passes.stop_requested.is_set()
+            times = (arrived - asked, compute_seconds, self.clock.start_step())
+            status = RankStatus(stop, overdue, images.count, images.damaged, *times)
+            lr = learning_rate(recipe.optimizer, self.epochs, progress.epoch, progress.step, len(feed))
+            monitor.add(self.engine.step(images, (recipe.seed, progress.epoch, progress.step), lr, status))
+            compute_seconds = time.perf_counter() - arrived
+            progress.step += 1
+            progress.total_steps += 1
+            self.live.learning_rate = progress.totals.learning_rate = lr
+            self.live.epoch = progress.epoch + progress.step / len(feed)
+            bar.advance(self.live.losses.get("total"))
+
+            if progress.step == len(feed):
+                monitor.catch_up()
+            progress.totals.seconds += time.perf_counter() - asked
+            self._stop_if_needed(len(feed))
+            every = recipe.checkpoint.every_steps
+            if monitor.checkpoint_due or (every and progress.total_steps % every == 0):
+                self.checkpoint()
+            asked = time.perf_counter()
+        bar.close()
+
+    def _stop_if_needed(self, steps_an_epoch: int) -> None:
+        progress = self.progress
+        if progress.skipped_in_a_row >= min(_MAX_SKIPPED_IN_A_ROW, max(2, steps_an_epoch)):
+            raise WinnowError(
+                f"The loss was not finite for {progress.skipped_in_a_row} steps in a row. The last good "
+                "checkpoint is kept. Start a new run with a lower optimizer.lr."
+            )
+        check_damage(progress.totals.damaged, len(self.table), self.recipe.data)
+        if self.monitor.stop_requested:
+            raise Stopped(
+                f"Stopped on request in epoch {progress.epoch + 1}, after step {progress.step}. "
+                "Run the same command again to resume."
+            )
+
+    def _finish_epoch(self) -> None:
+        progress, network = self.progress, self.method.delivered
+        splits, passes = self.job.data.splits, self.job.passes
+        # Passes come first: they can be stopped, and until the table settles the epoch's end can be redone.
+        self.engine.share_statistics()
+        val = passes.accuracy(network, splits["val"])
+        is_best = val is not None and all(val >= (past.val_accuracy or 0) for past in progress.history)
+        is_due = (progress.epoch + 1) % self.recipe.test_every == 0 or progress.epoch + 1 == self.epochs
+        test = passes.accuracy(network, splits["test"]) if is_due or is_best else None
+        started = time.perf_counter()
+        if self.recipe.scoring_pass:
+            self._score()
+        self.table.settle(self.ranks)
+        self.method.end_epoch(progress.epoch)
+        clean = self.method.metrics().reliability
+        self.live.noise_rate = 1 - float(clean.mean())
+        self.live.clean_share = float((clean > 0.5).float().mean())
+        progress.totals.seconds += time.perf_counter() - started
+
+        progress.epoch += 1
+        if is_best:
+            progress.best_epoch = progress.epoch
+            self.best_weights = {name: tensor.clone() for name, tensor in network.model.state_dict().items()}
+        self._report_epoch(val, test)
+        progress.damaged_images, progress.step, progress.totals = progress.totals.damaged, 0, EpochTotals()
+        self.checkpoint()
+
+    def _score(self) -> None:
+        """Replace the training pass's scores. The columns that the method recorded stay."""
+        self.table.forget_scores()
+        for images, _, logits in self.job.passes.outputs(
+            self.method.network, self.job.data.splits["train"], "scoring"
+        ):
+            self.table.record(images.rows, images.mask, logits)
+
+    def _report_epoch(self, val: float | None, test: float | None) -> None:
+        totals, live = self.progress.totals, self.live
+        good_steps = totals.steps - totals.skipped_steps
+        metrics = EpochMetrics(
+            epoch=self.progress.epoch,
+            seconds=totals.seconds,
+            images_per_second=totals.images / totals.seconds,
+            data_wait_share=totals.wait_seconds / totals.seconds,
+            learning_rate=totals.learning_rate,
+            losses={name: loss / good_steps for name, loss in totals.losses.items()},
+            estimated_noise_rate=resolved(live.noise_rate),
+            val_accuracy=val,
+            test_accuracy=test,
+            skipped_steps=totals.skipped_steps,
+        )
+        self.progress.history.append(metrics)
+        self._publish_epoch()
+        self._write(lambda: self.run.write_metrics(self.progress.history))
+        if self.ranks.is_leader:
+            log.info(describe_epoch(metrics, self.epochs))
+
+    def _publish_epoch(self) -> None:
+        """Also on resuming, so that a dashboard is not blank for an epoch."""
+        live = self.live
+        live.epoch = self.progress.epoch
+        for past in self.progress.history:
+            accuracies = {"val": past.val_accuracy, "test": past.test_accuracy}
+            live.accuracy = live.accuracy | {k: v for k, v in accuracies.items() if v is not None}
+            live.noise_rate = past.estimated_noise_rate
+        live.queue_fill = self.method.metrics().queue_fill
+
+    def _write(self, write: Callable[[], None]) -> None:
+        def write_if_still_ours() -> None:
+            confirm_lease(self.run.path)
+            write()
+
+        self.ranks.leader_does(write_if_still_ours)
+
+    def state(self) -> dict[str, Tensor]:
+        return self.engine.state() | flatten_state({"table": self.table.state()})
+
+    def checkpoint(self) -> None:
+        self.monitor.catch_up()
+        self.monitor.checkpoint_due = False
+        if self.progress.skipped_in_a_row:
+            return  # these weights may be the cause
+        if self.progress.totals.damaged > damage_limit(len(self.table), self.recipe.data):
+            return  # or the count would stop the run again after the shards were restored
+        self.progress.seconds = time.perf_counter() - self.origin
+        own = flatten_state({"pending": self.table.joined_pending(self.ranks), "best": self.best_weights})
+        self._write(lambda: self.checkpoints.save(self.state() | own, self.progress))
+        self.live.last_checkpoint_time = time.time()
+
+    @torch.no_grad()
+    def _restore(self) -> Progress | None:
+        if not (checkpoint := self.checkpoints.load()):
+            return None
+        saved, progress = checkpoint
+        # Only one rank takes the pending scores, because settling adds up what all ranks hold.
+        pending = flatten_state({"pending": self.table.pending.state()}) if self.ranks.is_leader else {}
+        for name, tensor in (self.state() | pending).items():
+            tensor.copy_(saved[name])
+        self.best_weights = section(saved, "best")
+        if self.ranks.is_leader:
+            log.info("Resuming after %d epochs and %d steps.", progress.epoch, progress.step)
+        return progress

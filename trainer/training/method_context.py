@@ -1,0 +1,45 @@
+"""The parts of a job that its method is given."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.loading.order import sequential_plan
+from winnow.data_pipelines.loading.views import DRAWS_PER_VIEW
+from winnow.data_pipelines.randomness import keyed_rng
+from winnow.trainer.config import resolved
+from winnow.trainer.methods.base import Context
+from winnow.trainer.training.job import Job
+
+
+def method_context(job: Job) -> Context:
+    return Context(
+        table=job.table,
+        ranks=job.ranks,
+        warmup_epochs=resolved(job.recipe.warmup_epochs),
+        head_lr_factor=resolved(job.recipe.optimizer.head_lr_factor),
+        bf16=job.passes.bf16,
+        new_network=job.new_network,
+        training_features=lambda network: job.passes.features(network, job.data.train),
+        trusted_images=partial(decode_trusted, job),
+    )
+
+
+def decode_trusted(job: Job, epoch: int, limit: int) -> tuple[Tensor, Tensor]:
+    """An epoch's trusted images and labels, the same on every rank. Held whole, so no step waits for them."""
+    recipe, passes, trusted = job.recipe, job.passes, job.data.splits["trusted"]
+    rng = keyed_rng("trusted", recipe.seed, epoch)
+    samples = trusted[np.sort(rng.permutation(len(trusted))[:limit])]
+    plan = sequential_plan(len(samples), min(passes.batch_size, len(samples)), 0, 1)
+    draws = rng.random((len(plan), 1, plan.rows.shape[1], DRAWS_PER_VIEW))
+    framing = replace(passes.framing, zoom=recipe.data.zoom, flip=recipe.data.flip)
+    batches = list(passes.loader.batches(samples, plan, framing, lambda step: draws[step]))
+    rows = torch.cat([images.rows[images.mask] for images in batches])
+    if not len(rows):
+        raise WinnowError("Every trusted image is damaged. Restore the shards named above.")
+    labels = torch.tensor(samples.label, dtype=torch.long, device=rows.device)[rows]
+    return torch.cat([images.views[0][images.mask] for images in batches]), labels

@@ -1,0 +1,97 @@
+"""Begin a run in its folder, or make sure that the folder holds this very run."""
+
+import json
+import logging
+from typing import Any
+
+import timm
+
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.storage import exists, list_names
+from winnow.trainer.config import Recipe, is_operational, resolved
+from winnow.trainer.recipes.derived import derive_settings
+from winnow.trainer.recipes.loading import Request, flatten, with_settings
+from winnow.trainer.runs.folder import RESTORE, RunFolder, RunInfo, reading, write_json
+from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.training.data import RunData
+
+log = logging.getLogger("winnow")
+
+
+def refuse_foreign_folder(run: RunFolder) -> None:
+    outputs = (run.config, run.metrics, run.model, run.labels, run.report, run.summary, run.checkpoints)
+    if not exists(run.info) and (taken := [path.name for path in outputs if exists(path)]):
+        raise WinnowError(
+            f"{run.path} already holds {taken[0]}, and is not a run folder. Choose another --out."
+        )
+
+
+def saved_settings(run: RunFolder, request: Request) -> dict[str, Any]:
+    """The settings that a run began with. They win over today's defaults and shipped recipes.
+
+    A command that itself asks for something else is refused. Operational settings are left to the command.
+    """
+    if not _has_results(run):
+        return {}
+    if not exists(run.config):
+        raise WinnowError(
+            f"{run.path} holds a run whose {run.config.name} is gone, so it cannot be told from this one. "
+            "Restore that file, or choose another --out."
+        )
+    recipes, wanted = run.read_info().recipes, flatten(request.recipe)
+    with reading(run.config, RESTORE):
+        config = flatten(type(request.recipe).model_validate(run.read_config()))
+    saved = {key: value for key, value in config.items() if not is_operational(key)}
+    differing = [key for key in saved if wanted[key] is not None and wanted[key] != saved[key]]
+    changes = [
+        f"{key} was {json.dumps(saved[key])}, now {json.dumps(wanted[key])}"
+        for key in differing
+        if key in request.given
+    ]
+    if request.shipped and recipes is not None and request.shipped != recipes:
+        changes.append(f"its recipe was {', '.join(recipes) or 'none'}, now {', '.join(request.shipped)}")
+    if changes:
+        raise WinnowError(
+            f"{run.path} holds a run with other settings: {'; '.join(changes)}. Choose another --out."
+        )
+    if differing:
+        kept = ", ".join(f"{key}={json.dumps(saved[key])}" for key in differing)
+        log.info("%s keeps the settings that it began with: %s", run.path, kept)
+    return saved
+
+
+def open_run(
+    run: RunFolder, recipe: Recipe, shipped: list[str], data: RunData, ranks: Ranks
+) -> dict[str, Any]:
+    """Record what the run is. Returns the values derived for the settings that the recipe leaves open."""
+    info = run.read_info() if _has_results(run) else None
+    if info and info.data_fingerprint != data.fingerprint:
+        raise WinnowError(f"{run.path} holds a run on other data or labels. Choose another --out.")
+    if exists(run.summary):
+        return {}
+    derived = derive_settings(recipe, data.train, ranks)
+    complete = with_settings(recipe, derived)
+    name = resolved(complete.model.name)
+    pixels: Any = timm.get_pretrained_cfg(name)
+    write_json(
+        run.info,
+        RunInfo(
+            dataset=str(data.dataset.folder),
+            data_fingerprint=data.fingerprint,
+            classes=data.classes,
+            model_name=name,
+            image_size=resolved(complete.data.image_size),
+            crop_share=complete.data.crop_share,
+            short_side=data.dataset.manifest.short_side,
+            mean=pixels.mean,
+            std=pixels.std,
+            recipes=info.recipes if info else shipped,
+        ),
+    )
+    write_json(run.config, complete)
+    return derived
+
+
+def _has_results(run: RunFolder) -> bool:
+    """A start that failed before its first checkpoint holds nothing that other settings could spoil."""
+    return bool(list_names(run.checkpoints)) or any(map(exists, (run.summary, run.model, run.labels)))
