@@ -24,19 +24,27 @@ from winnow.trainer.runs.folder import (
 MARKUP = "</script><img src=x onerror=alert(1)>"
 FORMULA = "=1+1"
 AWKWARD_CLASSES = [MARKUP, FORMULA, '{{ 7*7 }} & "it\'s"', "007", "猫"]
+UPLOADERS = ["ann", "<b>bo</b>", "cy"]
 
 
-def make_dataset(folder, classes=AWKWARD_CLASSES, images=40):
+def make_dataset(folder, classes=AWKWARD_CLASSES, images=40, test_images=0):
     """Packed from a table, since folder names cannot hold every class name. File names are awkward too."""
     source = folder / "source"
     source.mkdir(parents=True)
     stems = ["=cmd", "<img src=x onerror=alert(2)>", 'it\'s "q" &amp;', "plain"]
-    paths = [f"{stems[number % len(stems)]} {number}.png" for number in range(images)]
+    numbers = range(images + test_images)
+    paths = [f"{stems[number % len(stems)]} {number}.png" for number in numbers]
     generator = np.random.default_rng(0)
     for path in paths:
         Image.fromarray(generator.integers(0, 256, (32, 40, 3), dtype=np.uint8)).save(source / path)
-    labels = [classes[number % len(classes)] for number in range(images)]
-    write_parquet(locate(source / "table.parquet"), pa.table({"path": paths, "label": labels}))
+    labels = [classes[number % len(classes)] for number in numbers]
+    table = {
+        "path": paths,
+        "label": labels,
+        "split": ["train"] * images + ["test"] * test_images,
+        "uploader": [UPLOADERS[number % len(UPLOADERS)] for number in numbers],
+    }
+    write_parquet(locate(source / "table.parquet"), pa.table(table))
     pack(source / "table.parquet", folder / "packed")
     return Dataset(folder / "packed")
 
@@ -53,11 +61,13 @@ def make_run(folder, dataset, *, noise=0.4, epochs=4, seed=0, model_name="resnet
     flagged = verdict > 0
     suggested = (samples.label + flagged * generator.integers(1, min(4, len(classes)), count)) % len(classes)
     loss = np.abs(np.where(flagged, generator.normal(4, 1, count), generator.normal(0.3, 0.4, count)))
+    clean = 1 / (1 + np.exp(2 * (loss - 2)))
     table = {
         "key": dataset.keys.take(samples.id),
         "given_label": pa.array(classes).take(samples.label),
         "suggested_label": pa.array(classes).take(suggested),
-        "clean_probability": 1 / (1 + np.exp(2 * (loss - 2))),
+        "clean_probability": clean,
+        "suggested_probability": np.where(flagged, 1 - clean, clean) * generator.uniform(0.8, 1, count),
         "verdict": pa.array(VERDICTS).take(verdict),
         "sample_id": samples.id,
         "loss": loss.astype(np.float32),

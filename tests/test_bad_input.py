@@ -119,7 +119,7 @@ def test_odd_file_names_survive_an_export(photos, tmp_path):
 
 def test_paths_of_a_moved_source_are_left_out(run, photos, caplog):
     photos.rename(photos.with_name("moved"))
-    assert read_parquet(export(run)[1]).column_names == ["key", "label"]
+    assert "path" not in read_parquet(export(run)[1]).column_names
     assert "no longer in" in caplog.text
 
 

@@ -1,24 +1,30 @@
 import csv
 import json
+import resource
 import shutil
 import sys
+from collections import Counter
 
 import pytest
 import safetensors.torch
 import timm
 import torch
 
-from tests.fake_runs import FORMULA, make_dataset, make_run
+from tests.fake_runs import FORMULA, change_column, make_dataset, make_run
 from tests.servers import library
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.index import Dataset
 from winnow.data_pipelines.packing.pack import pack
 from winnow.data_pipelines.sources.table import read_labels
-from winnow.data_pipelines.tables import read_parquet
+from winnow.data_pipelines.storage import locate
+from winnow.data_pipelines.tables import read_parquet, write_csv
 from winnow.trainer.cli import main
 from winnow.trainer.commands.export import export
+from winnow.trainer.commands.export.corrections import SURE_FROM
 from winnow.trainer.models.weights import load_delivered_model
+from winnow.trainer.runs.decisions import Change, Decisions, decisions_path
 from winnow.trainer.runs.label_table import LabelTable
+from winnow.trainer.runs.review_table import review_table
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +52,26 @@ def expected_labels(run):
     }
 
 
+def rows_with(run, verdict):
+    return [row for row in read_parquet(run.labels).to_pylist() if row["verdict"] == verdict]
+
+
+def changes(run, **options):
+    rows = read_parquet(export(run, **options)[1]).to_pylist()
+    return {row["key"]: row["label"] for row in rows if row["label"] != row["given_label"]}
+
+
+def write_table(path, labels):
+    write_csv(locate(path), ["key", "label"], labels.items())
+    return path
+
+
+def stored(run):
+    return Decisions(review_table(LabelTable(run)))
+
+
 def decisions_for(run, decisions):
+    """As version 0.1.0's page wrote them."""
     entries = [{"key": key, "decision": decision} for key, decision in decisions.items()]
     return {"format_version": 1, "run": LabelTable(run).fingerprint, "decisions": entries}
 
@@ -57,7 +82,7 @@ def files_under(folder):
 
 @pytest.mark.parametrize("name", ["fixed.csv", "fixed.parquet"])
 def test_pack_and_train_accept_the_corrected_table(tmp_path, audit, name):
-    (table,) = export(audit, labels=tmp_path / "elsewhere" / name)
+    (table,) = export(audit, labels=tmp_path / "elsewhere" / name, apply="all")
     expected = expected_labels(audit)
     assert read_labels(table) == expected
 
@@ -71,8 +96,8 @@ def test_pack_and_train_accept_the_corrected_table(tmp_path, audit, name):
 def test_no_cell_of_the_csv_is_a_formula(tmp_path, audit):
     (table,) = export(audit, labels=tmp_path / "fixed.csv")
     header, *rows = csv.reader(table.read_text().splitlines())
-    assert header == ["key", "path", "label"]
-    assert f"'{FORMULA}" in {label for _, _, label in rows}
+    assert header == ["key", "path", "label", "given_label", "decided_by"]
+    assert f"'{FORMULA}" in {row[2] for row in rows}
     assert not any(cell.startswith("=") for row in rows for cell in row)
 
 
@@ -81,22 +106,123 @@ def test_paths_are_left_out_where_they_are_not_known(tmp_path):
     run = make_run(tmp_path / "run", dataset)
     manifest = dataset.manifest.model_copy(update={"root": None})
     (dataset.folder / "dataset.json").write_text(manifest.model_dump_json())
-    assert read_parquet(export(run)[1]).column_names == ["key", "label"]
+    assert "path" not in read_parquet(export(run)[1]).column_names
     shutil.rmtree(dataset.folder)
-    assert read_parquet(export(run)[1]).column_names == ["key", "label"]
+    assert "path" not in read_parquet(export(run)[1]).column_names
 
 
-def test_a_rejected_suggestion_keeps_the_given_label(tmp_path, audit):
-    rows = read_parquet(audit.labels).to_pylist()
-    accepted, rejected, *_ = (row for row in rows if row["verdict"] == "mislabeled")
-    kept = next(row for row in rows if row["verdict"] == "out_of_distribution")
-    decisions = {accepted["key"]: "accept", rejected["key"]: "reject", kept["key"]: "reject"}
+def test_with_no_decisions_only_sure_suggestions_apply_and_nothing_is_dropped(audit):
+    suspects = rows_with(audit, "mislabeled")
+    sure = {
+        row["key"]: row["suggested_label"] for row in suspects if row["suggested_probability"] >= SURE_FROM
+    }
+    assert 0 < len(sure) < len(suspects)
+    assert changes(audit) == sure
+    assert changes(audit, apply="reviewed") == {}
+    assert len(changes(audit, apply="all")) == 16
+
+
+def test_only_decisions_apply_and_they_stay_with_the_run(tmp_path, audit, capsys):
+    accepted, rejected, *_ = rows_with(audit, "mislabeled")
+    kept, dropped, *_ = rows_with(audit, "out_of_distribution")
+    decisions = {accepted["key"]: "accept", dropped["key"]: "accept"}
+    decisions |= {rejected["key"]: "reject", kept["key"]: "reject"}
     (tmp_path / "decisions.json").write_text(json.dumps(decisions_for(audit, decisions)))
     assert main(["export", str(audit.path), "--decisions", str(tmp_path / "decisions.json")]) == 0
-    exported = read_parquet(audit.path / "export" / "labels.parquet").to_pylist()
-    assert {row["key"]: row["label"] for row in exported} == expected_labels(audit) | {
-        row["key"]: row["given_label"] for row in (rejected, kept)
-    }
+    message = capsys.readouterr().out
+    assert "By the reviewer: 1 changed, 1 dropped, 2 kept." in message
+    assert "unreviewed: 0 changed, 0 dropped." in message and "left as given: 12." in message
+
+    (tmp_path / "decisions.json").unlink()
+    expected = {accepted["key"]: accepted["suggested_label"], dropped["key"]: None}
+    assert changes(audit) == expected
+    everything = changes(audit, apply="all")
+    assert len(everything) == 14 and not everything.keys() & {rejected["key"], kept["key"]}
+    deciders = read_parquet(audit.path / "export/labels.parquet")["decided_by"].to_pylist()
+    assert Counter(deciders) == {"reviewer": 4, "winnow": 12, None: 24}
+
+    change_column(audit, "suggested_label", lambda column: column.to_pylist()[::-1])
+    assert changes(audit) == expected
+
+
+def test_a_plain_table_of_decisions_adds_to_the_earlier_ones(tmp_path, audit):
+    first, second, *_ = (row["key"] for row in rows_with(audit, "clean") if row["given_label"] != FORMULA)
+    assert changes(audit, decisions=write_table(tmp_path / "a.csv", {first: FORMULA})) == {first: FORMULA}
+    table = write_table(tmp_path / "b.csv", {second: ""})
+    assert changes(audit, decisions=table) == {first: FORMULA, second: None}
+    with pytest.raises(WinnowError, match="Did you mean '007'"):
+        export(audit, decisions=write_table(tmp_path / "c.csv", {first: "", second: "0007"}))
+    assert changes(audit) == {first: FORMULA, second: None}
+
+
+def test_a_file_given_again_does_not_take_back_a_later_decision(tmp_path, audit):
+    key = next(row["key"] for row in rows_with(audit, "clean") if row["given_label"] != FORMULA)
+    table = write_table(tmp_path / "old.csv", {key: ""})
+    export(audit, decisions=table)
+    stored(audit).decide(Change(labels={key: FORMULA}))
+    assert changes(audit, decisions=table) == {key: FORMULA}
+
+
+def test_a_run_that_cannot_store_decisions_still_exports_them(tmp_path, audit, caplog):
+    (audit.path / ".decisions.lock").mkdir()
+    key = rows_with(audit, "clean")[0]["key"]
+    assert changes(audit, decisions=write_table(tmp_path / "a.csv", {key: ""})) == {key: None}
+    assert "for this export only" in caplog.text
+
+
+def test_a_write_that_was_cut_short_loses_no_other_decision(audit):
+    first, second, third, *_ = (row["key"] for row in rows_with(audit, "clean"))
+    path = decisions_path(audit)
+    stored(audit).decide(Change(labels={first: None}))
+    path.write_bytes(path.read_bytes() + b'{"labels":{"cut sh')
+    stored(audit).decide(Change(labels={second: None}))
+    path.write_bytes(path.read_bytes().rstrip())
+    stored(audit).decide(Change(labels={third: None}))
+    assert changes(audit) == dict.fromkeys([first, second, third])
+    whole = path.read_bytes()
+    for line, message in [
+        (b"rubbish\n", "is damaged at byte 0"),
+        (b'{"format_version":3}\n', "newer Winnow"),
+    ]:
+        path.write_bytes(line + whole)
+        with pytest.raises(WinnowError, match=message):
+            export(audit)
+
+
+def test_decisions_on_test_images_go_to_a_table_of_their_own(tmp_path):
+    dataset = make_dataset(tmp_path, images=10, test_images=3)
+    run = make_run(tmp_path / "run", dataset, epochs=0)
+    key = dataset.keys[dataset.samples("test").id[0]].as_py()
+    assert len(export(run, apply="all")) == 2
+    stored(run).decide(Change(labels={key: None}))
+    training, evaluation = (read_labels(path) for path in export(run, labels=tmp_path / "fixed.csv"))
+    assert len(training) == 10 and len(evaluation) == 3
+    assert [key for key, label in evaluation.items() if not label] == [key]
+
+
+def test_an_edited_export_is_not_overwritten(audit):
+    table, _ = export(audit)
+    export(audit, apply="all")
+    table.write_bytes(edited := table.read_bytes().replace(b",007,", b",,", 1))
+    with pytest.raises(WinnowError, match="may have been edited"):
+        export(audit, apply="all")
+    assert table.read_bytes() == edited
+    export(audit, apply="all", overwrite=True)
+    assert read_labels(table) == expected_labels(audit)
+
+
+@pytest.mark.parametrize("target", ["--labels=fixed.csv", "--timm=timm"])
+def test_no_room_for_temporary_files_ends_in_a_sentence(tmp_path, dataset, capsys, monkeypatch, target):
+    run = trained_run(tmp_path / "run", dataset)
+    monkeypatch.chdir(tmp_path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        status = main(["export", str(run.path), target])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 74 and capsys.readouterr().err.endswith("Free some space there, or set TMPDIR.\n")
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +238,7 @@ def test_bad_decisions_are_refused(tmp_path, audit, change, message):
     (tmp_path / "decisions.json").write_text(json.dumps(decisions_for(audit, {}) | change))
     with pytest.raises(WinnowError, match=message):
         export(audit, decisions=tmp_path / "decisions.json")
-    assert not (audit.path / "export").exists()
+    assert not (audit.path / "export").exists() and not decisions_path(audit).exists()
 
 
 def test_bad_requests_are_refused(tmp_path, audit):
@@ -120,6 +246,7 @@ def test_bad_requests_are_refused(tmp_path, audit):
         ({"labels": tmp_path / "fixed.xlsx"}, "must end in .csv or .parquet"),
         ({"timm": tmp_path / "model"}, "has no model"),
         ({"decisions": tmp_path / "absent.json"}, "does not exist"),
+        ({"apply": "some"}, "Choose one of: reviewed, confident, all"),
     ]:
         with pytest.raises(WinnowError, match=message):
             export(audit, **arguments)
@@ -155,8 +282,8 @@ def test_a_file_of_the_user_is_replaced_only_on_request(tmp_path, audit):
     with pytest.raises(WinnowError, match="--overwrite"):
         export(audit, out=tmp_path)
     assert table.read_text() == "mine" and not (tmp_path / "labels.parquet").exists()
-    export(audit, labels=table, overwrite=True)
-    export(audit, labels=table)  # the same content again loses nothing
+    export(audit, labels=table, apply="all", overwrite=True)
+    export(audit, labels=table, apply="all")  # the same content again loses nothing
     assert read_labels(table) == expected_labels(audit)
 
 

@@ -86,7 +86,7 @@ def test_predict_overwrites_nothing_but_predictions(finished, shapes_folder):
 
 
 def test_exported_labels_train_without_repacking(finished, tmp_path):
-    export(finished, labels=tmp_path / "corrected.csv")
+    export(finished, labels=tmp_path / "corrected.csv", apply="all")
     train(finished / "dataset", tmp_path / "run", labels=tmp_path / "corrected.csv", settings=TINY | NO_NOISE)
     first, second = (
         pq.read_table(folder / "labels.parquet").to_pylist() for folder in (finished, tmp_path / "run")

@@ -12,7 +12,17 @@ import argparse
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="the folder of a finished run or audit")
     parser.add_argument("--labels", metavar="FILE", help="write the corrected labels (.csv or .parquet)")
-    parser.add_argument("--decisions", metavar="FILE", help="apply the decisions downloaded from the report")
+    parser.add_argument(
+        "--decisions",
+        metavar="FILE",
+        help="add decisions to the run: the report's download, or a table of key and label (blank drops)",
+    )
+    parser.add_argument(
+        "--apply",
+        choices=("reviewed", "confident", "all"),
+        help="decisions only, or also the sure suggestions, or all of them "
+        "(default: reviewed, or confident while there are no decisions)",
+    )
     parser.add_argument("--timm", metavar="DIR", help="write a folder that timm loads as local-dir:DIR")
     parser.add_argument("--onnx", metavar="FILE", help="write the model as ONNX (needs the onnx extra)")
     parser.add_argument(
@@ -20,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="write labels.csv, labels.parquet and timm/ here (with no other target: RUN/export)",
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace existing files outside RUN/export")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace files that are edited, or outside RUN/export"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -30,6 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.run,
         labels=arguments.labels,
         decisions=arguments.decisions,
+        apply=arguments.apply,
         timm=arguments.timm,
         onnx=arguments.onnx,
         out=arguments.out,

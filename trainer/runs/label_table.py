@@ -1,7 +1,9 @@
 """A run's label table in memory, and the data set that it describes."""
 
+import copy
 import logging
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -10,46 +12,88 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
 from winnow.data_pipelines.errors import WinnowError
-from winnow.data_pipelines.index import Dataset
+from winnow.data_pipelines.index import SPLITS, Dataset
 from winnow.data_pipelines.storage import read_file
 from winnow.data_pipelines.tables import read_parquet
 from winnow.trainer.runs.folder import VERDICTS, RunFolder, reading
+
+DROPPED = -1  # in place of a class's position
 
 log = logging.getLogger("winnow")
 
 
 class LabelTable:
-    """One array a column. Classes are positions in `info.classes`."""
+    """One array a column. Labels are positions in `names`: the classes, then any name for unlabelled."""
 
     def __init__(self, run: RunFolder) -> None:
-        self._run = run
+        self.run = run
         self.info = run.read_info()
+        unlabelled = getattr(self.info, "unlabelled", None)
+        self.names = self.info.classes + ([unlabelled] if unlabelled else [])
         with reading(run.labels):
-            table = read_parquet(run.labels)
-            self.keys = table["key"].cast(pa.large_string())
-            self.sample_id = table["sample_id"].to_numpy()
-            self.clean_probability = table["clean_probability"].to_numpy()
-            self.loss = table["loss"].to_numpy()
-            self.given = _positions(table["given_label"], self.info.classes)
-            self.suggested = _positions(table["suggested_label"], self.info.classes)
-            verdict = _positions(table["verdict"], list(VERDICTS))
-        self.mislabeled = verdict == VERDICTS.index("mislabeled")
-        self.out_of_distribution = verdict == VERDICTS.index("out_of_distribution")
+            self._load(read_parquet(run.labels))
+
+    def with_rows(self, table: pa.Table) -> Self:
+        """The same run, with other rows."""
+        other = copy.copy(self)
+        other._load(table)
+        return other
+
+    def _load(self, table: pa.Table) -> None:
+        def optional(name: str, default: Any) -> NDArray[Any]:
+            return table[name].to_numpy() if name in table.column_names else default
+
+        self.table = table
+        self.keys = table["key"].cast(pa.large_string())
+        self.sample_id = table["sample_id"].to_numpy()
+        self.loss = table["loss"].to_numpy()
+        self.clean_probability = table["clean_probability"].to_numpy()
+        # Version 0.1.0 did not record this. It is at most the chance of any other class.
+        self.suggested_probability = optional(
+            "suggested_probability", 1 - self.clean_probability - optional("no_class_probability", 0)
+        )
+        self.given = _positions(table["given_label"], self.names)
+        self.suggested = _positions(table["suggested_label"], self.names)
+        self.split = np.zeros(len(table), dtype=np.int32)
+        if "split" in table.column_names:
+            self.split = _positions(table["split"], list(SPLITS))
+        self.is_training = self.split == SPLITS.index("train")
+
+        verdict = _positions(table["verdict"], list(VERDICTS))
+        suggests_class = verdict == VERDICTS.index("mislabeled")
+        suggests_drop = verdict == VERDICTS.index("out_of_distribution")
+        # What accepting the suggestion would make of each label.
+        self.proposed = np.select([suggests_class, suggests_drop], [self.suggested, DROPPED], self.given)
+        self.unlabelled = self.given == len(self.info.classes)
+        self.mislabeled = suggests_class & ~self.unlabelled
+        self.out_of_distribution = suggests_drop & ~self.unlabelled
         self.flagged = self.mislabeled | self.out_of_distribution
 
     def __len__(self) -> int:
         return len(self.sample_id)
 
+    def rows_of(self, keys: list[str]) -> NDArray[np.int64]:
+        """Each key's row, or -1. The keys must differ from each other."""
+        # Hashing the few keys, and not the whole column, keeps one decision fast in a large run.
+        places = pc.index_in(self.keys, pa.array(keys, pa.large_string())).fill_null(-1).to_numpy()
+        rows = np.full(len(keys), -1)
+        rows[places[places >= 0]] = np.flatnonzero(places >= 0)
+        return rows
+
+    def named(self, labels: NDArray[np.integer]) -> pa.Array:
+        """Null where the image is dropped."""
+        return pa.array(self.names).take(pa.array(labels, mask=labels < 0))
+
     @cached_property
     def fingerprint(self) -> str:
-        """Names these suggestions wherever the run is moved, and ties a reviewer's decisions to them."""
-        return xxh3_128_hexdigest(read_file(self._run.labels))
+        """Names the suggestions that the run ended with, wherever it is moved."""
+        return xxh3_128_hexdigest(read_file(self.run.labels))
 
     @cached_property
     def dataset(self) -> Dataset | None:
         """None if the data set is gone, or was packed again so that its ids name other images."""
         # A run that packed its own data takes the data along when it is moved.
-        for location in (self.info.dataset, self._run.packed_data):
+        for location in (self.info.dataset, self.run.packed_data):
             try:
                 dataset = Dataset(location)
                 if dataset.keys.take(self.sample_id).equals(self.keys):

@@ -1,20 +1,23 @@
 """A finished run's corrected labels and model, in forms that other tools read."""
 
 import logging
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import get_args
 
 from upath import UPath
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.storage import Location, exists, locate
+from winnow.trainer.commands.export.corrections import Apply, correct, log_account
 from winnow.trainer.commands.export.destinations import publish, refuse_protected
-from winnow.trainer.commands.export.labels import corrected_labels, write_labels
+from winnow.trainer.commands.export.labels import evaluation_labels, training_labels, write_labels
 from winnow.trainer.commands.export.model import write_onnx, write_timm
+from winnow.trainer.commands.export.staging import Writer, staged
+from winnow.trainer.runs.decision_files import read_decisions, without_outdated
+from winnow.trainer.runs.decisions import UNDECIDED, Decisions
 from winnow.trainer.runs.folder import WRITE_AGAIN, RunFolder
 from winnow.trainer.runs.label_table import LabelTable
+from winnow.trainer.runs.review_table import review_table
 
 log = logging.getLogger("winnow")
 
@@ -24,6 +27,7 @@ def export(
     *,
     labels: Location | None = None,
     decisions: Location | None = None,
+    apply: Apply | None = None,
     timm: Location | None = None,
     onnx: Location | None = None,
     out: Location | None = None,
@@ -32,8 +36,12 @@ def export(
     """Write the named targets, and return their paths.
 
     With `out`, or with no target named, both label tables and the timm folder go under `out` (RUN/export).
-    Outside RUN/export, an existing file with other content is replaced only with `overwrite`.
+    `decisions` are added to those that the run keeps. `apply` says which suggestions join them: by default
+    none, or the sure ones while there are no decisions. Only an unedited file in RUN/export is replaced
+    without `overwrite`.
     """
+    if apply not in (None, *get_args(Apply)):
+        raise WinnowError(f"apply is {apply!r}. Choose one of: {', '.join(get_args(Apply))}.")
     folder = run if isinstance(run, RunFolder) else RunFolder(run)
     summary = folder.read_summary()  # refuses a run that has not finished
     has_model = exists(folder.model)
@@ -52,31 +60,51 @@ def export(
         parent = locate(out or own_folder)
         tables += [parent / "labels.csv", parent / "labels.parquet"]
         timm_folders += [parent / "timm"] if has_model else []
-    if decisions and not tables:
-        raise WinnowError("Decisions change only the label table. Add --labels FILE.csv.")
+    if (decisions or apply) and not tables:
+        raise WinnowError("--decisions and --apply change only the label table. Add --labels FILE.csv.")
     decisions_file = locate(decisions) if decisions else None
 
-    writers: dict[UPath, Callable[[Path], None]] = {}
-    if tables:
-        corrected = corrected_labels(LabelTable(folder), decisions_file)
-        writers |= dict.fromkeys(tables, partial(write_labels, corrected))
+    writers = _table_writers(folder, tables, decisions_file, apply) if tables else {}
     writers |= dict.fromkeys(timm_folders, partial(write_timm, folder))
     writers |= dict.fromkeys(onnx_files, partial(write_onnx, folder))
-
-    # Everything is made aside first, so that a refusal or a failed conversion leaves nothing half written.
-    with TemporaryDirectory(prefix="winnow-export-") as scratch:
-        files: dict[UPath, Path] = {}
-        for number, (target, write) in enumerate(writers.items()):
-            stage = Path(scratch, str(number))
-            stage.mkdir()
-            write(stage / target.name)
-            made = (file for file in stage.rglob("*") if file.is_file())
-            files |= {target.parent / str(file.relative_to(stage)): file for file in made}
+    with staged(writers) as files:
         refuse_protected(files, folder, decisions_file)
-        publish(files, may_replace=lambda path: overwrite or path.is_relative_to(own_folder))
+        publish(files, own_folder, overwrite)
     for target in writers:
         log.info("Wrote %s", target)
     return list(writers)
+
+
+def _table_writers(
+    run: RunFolder, targets: list[UPath], decisions_file: UPath | None, apply: Apply | None
+) -> dict[UPath, Writer]:
+    labels = review_table(LabelTable(run))
+    decisions = Decisions(labels)
+    if decisions_file:
+        _add_file(decisions, decisions_file, labels)
+    if unused := len(decisions.by_key) - (decisions.decided != UNDECIDED).sum():
+        log.warning(f"Left out {unused:,} decision(s) on images or classes that the run no longer has.")
+    apply = apply or ("reviewed" if decisions.by_key or decisions_file else "confident")
+    corrections = correct(labels, decisions.decided, apply)
+    log_account(labels, corrections, apply)
+    writers: dict[UPath, Writer] = dict.fromkeys(
+        targets, partial(write_labels, training_labels(labels, corrections))
+    )
+    if (evaluation := evaluation_labels(labels, corrections)) is not None:
+        beside = [target.with_name(f"{target.stem}-evaluation{target.suffix}") for target in targets]
+        writers |= dict.fromkeys(beside, partial(write_labels, evaluation))
+    return writers
+
+
+def _add_file(decisions: Decisions, file: UPath, labels: LabelTable) -> None:
+    change = read_decisions(file, labels)
+    decisions.check(change, str(file))
+    change = without_outdated(change, decisions, file.name)
+    try:
+        decisions.decide(change, file.name)
+    except WinnowError as error:  # someone else's run may be read-only
+        log.warning("%s The decisions hold for this export only, so keep %s.", error, file)
+        decisions.suppose(change)
 
 
 def _with_suffix(location: Location, *suffixes: str) -> UPath:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from upath import UPath
 
+from winnow.data_pipelines.index import SPLITS
 from winnow.data_pipelines.sources.table import exact_path
 from winnow.data_pipelines.storage import locate
 from winnow.data_pipelines.tables import write_csv, write_parquet
-from winnow.trainer.runs.decisions import read_rejections
+from winnow.trainer.commands.export.corrections import Corrections
 from winnow.trainer.runs.label_table import LabelTable
 
 _PATHS_TRIED = 100
@@ -20,34 +20,47 @@ _PATHS_TRIED = 100
 log = logging.getLogger("winnow")
 
 
-def corrected_labels(labels: LabelTable, decisions: UPath | None) -> pa.Table:
-    """Columns key, path and label. A label is null where the image should be dropped."""
-    rejected = read_rejections(decisions, labels) if decisions else np.zeros(len(labels), dtype=bool)
-    relabelled = labels.mislabeled & ~rejected
-    dropped = labels.out_of_distribution & ~rejected
-    log.info(
-        f"Of {len(labels):,} labels, {relabelled.sum():,} are changed and {dropped.sum():,} left blank. "
-        f"Suggestions rejected in review: {(labels.flagged & rejected).sum():,}."
+def training_labels(labels: LabelTable, corrections: Corrections) -> pa.Table:
+    """A row for each training image of the data set. `label` is null where the image should be dropped."""
+    table = _table(labels, corrections).filter(labels.is_training).drop_columns("split")
+    if not (dataset := labels.dataset):
+        return table
+    # Without a blank row, an image that this run's --labels dropped would return in the next.
+    left_out = dataset.keys.take(np.setdiff1d(dataset.samples("train").id, labels.sample_id))
+    table = pa.concat_tables(
+        [table, pa.table({"key": left_out.cast(pa.string())})], promote_options="default"
     )
-    keys, positions = labels.keys, np.where(dropped, -1, np.where(relabelled, labels.suggested, labels.given))
-    if dataset := labels.dataset:
-        # Without a blank row, an image that this run's --labels dropped would return in the next.
-        left_out = np.setdiff1d(dataset.samples("train").id, labels.sample_id)
-        keys = dataset.keys.take(np.concatenate([labels.sample_id, left_out]))
-        positions = np.pad(positions, (0, len(left_out)), constant_values=-1)
-    columns = {"key": keys.cast(pa.string())}
-    if dataset and (root := dataset.manifest.root):
-        paths = [key if "://" in key else posixpath.join(root, key) for key in keys.to_pylist()]
-        if any(os.path.lexists(exact_path(path, os.path.lexists)) for path in paths[:_PATHS_TRIED]):
-            columns["path"] = pa.array(paths)
-        else:
-            log.warning(
-                "The images are no longer in %s, so the table has no `path` column. "
-                "To pack it, put it in the folder that they moved to.",
-                root,
-            )
-    columns["label"] = pa.array(labels.info.classes).take(pa.array(positions, mask=positions < 0))
-    return pa.table(columns)
+    if not (root := dataset.manifest.root):
+        return table
+    paths = [key if "://" in key else posixpath.join(root, key) for key in table["key"].to_pylist()]
+    if any(os.path.lexists(exact_path(path, os.path.lexists)) for path in paths[:_PATHS_TRIED]):
+        return table.add_column(1, "path", pa.array(paths))
+    log.warning(
+        "The images are no longer in %s, so the table has no `path` column. "
+        "To pack it, put it in the folder that they moved to.",
+        root,
+    )
+    return table
+
+
+def evaluation_labels(labels: LabelTable, corrections: Corrections) -> pa.Table | None:
+    """The images of the other splits, if the reviewer decided on any."""
+    others = ~labels.is_training
+    return _table(labels, corrections).filter(others) if corrections.by_reviewer[others].any() else None
+
+
+def _table(labels: LabelTable, corrections: Corrections) -> pa.Table:
+    decider = corrections.by_winnow.astype(np.int8)
+    is_untouched = ~corrections.by_reviewer & ~corrections.by_winnow
+    return pa.table(
+        {
+            "key": labels.keys.cast(pa.string()),
+            "split": pa.array(SPLITS).take(labels.split),
+            "label": labels.named(corrections.label),
+            "given_label": labels.named(labels.given),
+            "decided_by": pa.array(["reviewer", "winnow"]).take(pa.array(decider, mask=is_untouched)),
+        }
+    )
 
 
 def write_labels(table: pa.Table, file: Path) -> None:
