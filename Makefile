@@ -26,7 +26,7 @@ test-install: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks.training --model resnet50 --compile default
+	$(BIN)/python -m benchmarks speed.training
 
 lint: $(READY)
 	$(BIN)/ruff check .

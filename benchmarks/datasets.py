@@ -1,0 +1,74 @@
+"""The real data sets under `--data`, packed. `--quick` keeps a few images of each."""
+
+import csv
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.bench import Bench, Unavailable
+
+CIFAR_IMAGES = 10_000
+TRUSTED_A_CLASS = 2
+_QUICK_CLASSES, _QUICK_A_CLASS, _QUICK_ROWS = 10, 10, 100
+
+
+def noise(kind: str, rate: float) -> dict[str, Any]:
+    return {"noise.kind": kind, "noise.rate": rate}
+
+
+def source(bench: Bench, name: str) -> Path:
+    if not bench.data or not (bench.data / name).is_dir():
+        raise Unavailable(f"it needs --data, a folder that holds {name}/. See docs/performance.md.")
+    return bench.data / name
+
+
+def class_folders(bench: Bench, name: str) -> Path:
+    """grocery81 or food10, with its own labels."""
+    return bench.winnow("pack", _photographs(bench, name)).path
+
+
+def grocery_with_trusted_split(bench: Bench, short_side: int) -> Path:
+    """Some training images of each class are set aside for the methods that need trusted labels."""
+    folder = _photographs(bench, "grocery81")
+    rows = [
+        (image, images.name, "trusted" if split == "train" and number < TRUSTED_A_CLASS else split)
+        for split in ("train", "test")
+        for images in sorted((folder / split).iterdir())
+        for number, image in enumerate(sorted(images.iterdir()))
+    ]
+    table = _write_table(bench, "grocery81-trusted", ("path", "label", "split"), rows)
+    return bench.winnow("pack", table, f"--short-side={short_side}", reads=[folder]).path
+
+
+def cifar10n(bench: Bench, column: str, images: int = CIFAR_IMAGES) -> Path:
+    """The first training images with one column of human labels, and the true class to score against."""
+    folder = source(bench, "cifar10n")
+    train, test = (
+        list(csv.DictReader((folder / name).read_text().splitlines())) for name in ("train.csv", "test.csv")
+    )
+    if bench.quick:
+        train, test = train[:_QUICK_ROWS], test[:: len(test) // _QUICK_ROWS]  # test.csv is sorted by class
+    rows = [(folder / row["path"], row[column], row["clean"], "train") for row in train[:images]]
+    rows += [(folder / row["path"], row["label"], row["label"], "test") for row in test]
+    table = _write_table(bench, f"cifar10n-{column}", ("path", "label", "truth", "split"), rows)
+    return bench.winnow("pack", table, "--truth-column=truth", reads=[folder]).path
+
+
+def _photographs(bench: Bench, name: str) -> Path:
+    return bench.made(_link_a_few, source(bench, name)) if bench.quick else source(bench, name)
+
+
+def _link_a_few(out: Path, folder: Path) -> None:
+    for split in ("train", "test"):
+        for images in sorted((folder / split).iterdir())[:_QUICK_CLASSES]:
+            (out / split / images.name).mkdir(parents=True)
+            for image in sorted(images.iterdir())[:_QUICK_A_CLASS]:
+                (out / split / images.name / image.name).symlink_to(image)
+
+
+def _write_table(bench: Bench, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> Path:
+    table = bench.work / "tables" / f"{name}.csv"
+    table.parent.mkdir(parents=True, exist_ok=True)
+    with table.open("w", newline="") as file:
+        csv.writer(file).writerows([header, *rows])
+    return table

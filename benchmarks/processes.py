@@ -1,0 +1,82 @@
+"""Python programs in processes of their own, and what they cost."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from benchmarks import ROOT
+from winnow.data_pipelines.cores import usable_cores
+
+_LOG_TAIL = 3000
+
+
+class Finished(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_megabytes: float  # of the largest process, not of all together
+    output: str
+
+
+class Process:
+    """`python ARGUMENTS` from the checkout. It is stopped if it outlives its `with` block."""
+
+    def __init__(self, *arguments: object, environment: Mapping[str, str] | None = None) -> None:
+        self._command = [sys.executable, *map(str, arguments)]
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (closed on exit)
+        # A limit inherited from the shell would make the tables' count of cores untrue.
+        variables = {**os.environ, "OMP_NUM_THREADS": str(usable_cores()), **(environment or {})}
+        self._started = time.perf_counter()
+        self._child = subprocess.Popen(
+            self._command, stdout=self._log, stderr=self._log, cwd=ROOT, env=variables
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._child.terminate()
+        self._child.wait()
+        self._log.close()
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    @property
+    def has_ended(self) -> bool:
+        return os.waitid(os.P_PID, self._child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+    def terminate(self) -> None:
+        self._child.terminate()
+
+    def wait(self, expected_code: int = 0) -> Finished:
+        _, status, usage = os.wait4(self._child.pid, 0)
+        seconds, self._child.returncode = self.seconds, os.waitstatus_to_exitcode(status)
+        self._log.seek(0)
+        output = self._log.read()
+        if self._child.returncode != expected_code:
+            command = " ".join(self._command)
+            raise SystemExit(f"{output[-_LOG_TAIL:]}\n{command} ended with code {self._child.returncode}.")
+        return Finished(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output)
+
+
+def run_python(*arguments: object, environment: Mapping[str, str] | None = None) -> Finished:
+    with Process(*arguments, environment=environment) as process:
+        return process.wait()
+
+
+def run_winnow(*arguments: object) -> Finished:
+    return run_python("-m", "winnow", *arguments)
+
+
+def set_flags(settings: Mapping[str, Any]) -> list[str]:
+    """Sorted, so that the same settings always give the same command."""
+    words = {None: "null", True: "true", False: "false"}
+    return [
+        f"--set={key}={words[value] if value is None or isinstance(value, bool) else value}"
+        for key, value in sorted(settings.items())
+    ]
