@@ -60,10 +60,16 @@ def _photographs(bench: Bench, name: str) -> Path:
 
 def _link_a_few(out: Path, folder: Path) -> None:
     for split in ("train", "test"):
-        for images in sorted((folder / split).iterdir())[:_QUICK_CLASSES]:
-            (out / split / images.name).mkdir(parents=True)
-            for image in sorted(images.iterdir())[:_QUICK_A_CLASS]:
-                (out / split / images.name / image.name).symlink_to(image)
+        link_first_images(out / split, folder / split, _QUICK_A_CLASS, _QUICK_CLASSES)
+
+
+def link_first_images(
+    out: Path, folder: Path, images_a_class: int | None, classes: int | None = None
+) -> None:
+    for images in sorted(folder.iterdir())[:classes]:
+        (out / images.name).mkdir(parents=True)
+        for image in sorted(images.iterdir())[:images_a_class]:
+            (out / images.name / image.name).symlink_to(image)
 
 
 def _write_table(bench: Bench, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> Path:

@@ -1,21 +1,41 @@
-"""Generated JPEGs, so that speed can be measured on any machine."""
+"""Generated JPEGs and large stand-in data sets, so that speed can be measured on any machine.
 
+A function whose first argument is `out` fills that folder, for `Bench.made`.
+"""
+
+import json
 import random
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 
-DISTINCT_PHOTOGRAPHS = 24
+from benchmarks.bench import Bench
+from winnow.data_pipelines.index import INDEX_FILE, MANIFEST_FILE
+
 # Web thumbnails, product shots and camera files, in rough proportion.
-PHOTOGRAPH_SIZES = [(500, 375), (375, 500), (640, 480), (800, 800), (1024, 768), (2048, 1536)]
-PACKED_SIZES = [(341, 256), (256, 341), (256, 256), (384, 256)]  # as `pack` stores them
+CAMERA_SIZES = [(500, 375), (375, 500), (640, 480), (800, 800), (1024, 768), (2048, 1536)]
+STORED_SIZES = [(341, 256), (256, 341), (256, 256), (384, 256)]  # as `pack` stores photographs
+_DISTINCT, _CLASSES = 24, 10
+
+_Sizes = Sequence[tuple[int, int]]
 
 
-def generate_photographs(folder: Path, sizes: Sequence[tuple[int, int]] = PHOTOGRAPH_SIZES) -> list[Path]:
+def class_folders(bench: Bench, count: int, sizes: _Sizes = STORED_SIZES) -> Path:
+    return bench.made(_link_into_classes, str(bench.made(_draw, sizes)), count)
+
+
+def packed(bench: Bench, count: int) -> Path:
+    return bench.winnow("pack", class_folders(bench, count)).path
+
+
+def _draw(out: Path, sizes: _Sizes) -> None:
     """Noise at several scales, which compresses about as photographs do."""
-    folder.mkdir()
-    for number in range(DISTINCT_PHOTOGRAPHS):
+    for number in range(_DISTINCT):
         width, height = sizes[number % len(sizes)]
         noise = random.Random(number)
         image = Image.new("RGB", (width, height))
@@ -23,21 +43,42 @@ def generate_photographs(folder: Path, sizes: Sequence[tuple[int, int]] = PHOTOG
             size = (width // coarseness, height // coarseness)
             layer = Image.frombytes("RGB", size, noise.randbytes(3 * size[0] * size[1]))
             image = Image.blend(image, layer.resize(image.size, Image.Resampling.BILINEAR), share)
-        image.save(folder / f"{number}.jpg", quality=90)
-    return sorted(folder.iterdir())
+        image.save(out / f"{number}.jpg", quality=90)
 
 
-def find_photographs(folder: Path) -> list[Path]:
-    images = sorted(path for path in folder.resolve().rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
-    if not images:
-        raise SystemExit(f"{folder} holds no JPEG files.")
-    return images
-
-
-def link_class_folders(images: list[Path], folder: Path, count: int) -> Path:
+def _link_into_classes(out: Path, drawn: str, count: int) -> None:
     for number in range(count):
-        image = images[number % len(images)]
-        link = folder / f"class{number % 10}" / f"{number}{image.suffix}"
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(image)
-    return folder
+        link = out / f"class{number % _CLASSES}" / f"{number}.jpg"
+        link.parent.mkdir(exist_ok=True)
+        link.symlink_to(Path(drawn, f"{number % _DISTINCT}.jpg"))
+
+
+def enlarged_dataset(out: Path, dataset: Path, count: int) -> None:
+    """A packed training set of `count` rows, which point at the images of a small one."""
+    shutil.copytree(dataset, out, dirs_exist_ok=True)
+    index = pq.read_table(dataset / INDEX_FILE)
+    keys = index["key"].to_pylist() + [f"copies/{row}.jpg" for row in range(len(index), count)]
+    pq.write_table(_repeated(index, count, key=keys), out / INDEX_FILE)
+    _update_json(out / MANIFEST_FILE, samples={"train": count})
+
+
+def copy_enlarged_run(run: Path, dataset: Path, out: Path) -> None:
+    """A finished run's folder as if it had trained on `dataset`, the enlarged form of its own data."""
+    shutil.copytree(run, out)
+    keys = pq.read_table(dataset / INDEX_FILE)["key"]
+    count, labels = len(keys), pq.read_table(run / "labels.parquet")
+    labels = _repeated(labels, count, key=keys, sample_id=np.arange(count))
+    pq.write_table(labels, out / "labels.parquet")
+    verdicts = dict.fromkeys(json.loads((run / "summary.json").read_text())["verdicts"], 0)
+    verdicts |= {each["values"]: each["counts"] for each in labels["verdict"].value_counts().to_pylist()}
+    _update_json(out / "summary.json", samples=count, verdicts=verdicts)
+    _update_json(out / "run.json", dataset=str(dataset))
+
+
+def _repeated(table: pa.Table, count: int, **replaced: object) -> pa.Table:
+    table = table.take(np.arange(count) % len(table))
+    return pa.table({name: table[name] for name in table.column_names} | replaced, table.schema)
+
+
+def _update_json(file: Path, **changes: object) -> None:
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))

@@ -4,20 +4,25 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
+
+import psutil
 
 from benchmarks import ROOT
 from winnow.data_pipelines.cores import usable_cores
 
 _LOG_TAIL = 3000
+_MEMORY_INTERVAL = 0.05
 
 
 class Finished(NamedTuple):
     seconds: float
     cpu_seconds: float
-    peak_megabytes: float  # of the largest process, not of all together
+    peak_megabytes: float  # resident, without any child processes
     output: str
 
 
@@ -33,6 +38,16 @@ class Process:
         self._child = subprocess.Popen(
             self._command, stdout=self._log, stderr=self._log, cwd=ROOT, env=variables
         )
+        self._peak_bytes = 0
+        threading.Thread(target=self._watch_memory, daemon=True).start()
+
+    def _watch_memory(self) -> None:
+        """Sampled, because the kernel's own peak for a child starts at its parent's size."""
+        with suppress(psutil.NoSuchProcess):
+            watched = psutil.Process(self._child.pid)
+            while self._child.returncode is None:
+                time.sleep(_MEMORY_INTERVAL)
+                self._peak_bytes = max(self._peak_bytes, watched.memory_info().rss)
 
     def __enter__(self) -> Self:
         return self
@@ -61,7 +76,7 @@ class Process:
         if self._child.returncode != expected_code:
             command = " ".join(self._command)
             raise SystemExit(f"{output[-_LOG_TAIL:]}\n{command} ended with code {self._child.returncode}.")
-        return Finished(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output)
+        return Finished(seconds, usage.ru_utime + usage.ru_stime, self._peak_bytes / 1e6, output)
 
 
 def run_python(*arguments: object, environment: Mapping[str, str] | None = None) -> Finished:

@@ -8,7 +8,8 @@ from benchmarks import __main__ as command
 from benchmarks import bench as harness
 from benchmarks.bench import Bench
 from benchmarks.processes import Finished, run_python
-from benchmarks.tables import Table, write_regions
+from benchmarks.suites import all_tables
+from benchmarks.tables import Table, has_region, write_regions
 
 REGION = "<!-- benchmark: {} -->\n{}\n<!-- /benchmark -->\n"
 
@@ -100,6 +101,12 @@ def test_jobs_get_cores_of_their_own(tmp_path):
     assert len(os.sched_getaffinity(0)) == harness.CORES
 
 
+def test_peak_memory_is_the_commands_own():
+    """This process holds torch, which is larger than either bound."""
+    finished = run_python("-c", "import time; held = b'x' * 50_000_000; time.sleep(0.3)")
+    assert 50 < finished.peak_megabytes < 100
+
+
 def test_a_failed_command_shows_its_output():
     with pytest.raises(SystemExit, match=r"(?s)no such data.*code 1"):
         run_python("-c", "raise SystemExit('no ' + 'such data')")
@@ -140,3 +147,7 @@ def test_a_region_that_was_left_open_swallows_nothing(page):
     page.write_text(text)
     write_regions([page], "a.one", "new")
     assert page.read_text() == text
+
+
+def test_every_table_has_a_place_in_the_manual():
+    assert [name for name in all_tables() if not has_region(command.PAGES, name)] == []

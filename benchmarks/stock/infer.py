@@ -10,7 +10,7 @@ import timm
 import torch
 from torchvision import datasets, transforms
 
-_BATCH_SIZE = 256 if torch.cuda.is_available() else 32
+BATCH_SIZE = 256 if torch.cuda.is_available() else 32
 _REGULARISATION = 0.01
 
 
@@ -49,7 +49,7 @@ def main() -> None:
     images.transform = transforms.Compose(steps)
     device, workers = next(model.parameters()).device, len(os.sched_getaffinity(0))
     loader = torch.utils.data.DataLoader(
-        images, _BATCH_SIZE, num_workers=workers, pin_memory=device.type == "cuda"
+        images, BATCH_SIZE, num_workers=workers, pin_memory=device.type == "cuda"
     )
     with torch.inference_mode(), torch.autocast(device.type, torch.bfloat16, arguments.precision == "bf16"):
         batches = [model(pixels.to(device, memory_format=torch.channels_last)) for pixels, _ in loader]

@@ -9,6 +9,8 @@ from benchmarks.tables import Table
 SUITES = (
     "accuracy",
     "methods",
+    "speed",
+    "scale",
 )
 
 
