@@ -1,5 +1,7 @@
 """The format of a packed data set, and its index in memory."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal, Self, get_args
@@ -10,19 +12,22 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 from upath import UPath
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.storage import Location, exists, locate, read_file
-from winnow.data_pipelines.tables import read_parquet
+from winnow.data_pipelines.tables import has_checksum, parse_parquet, read_parquet
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 2 has unlabelled images or a pixel scale. Any other data set is written as 1.
 MANIFEST_FILE = "dataset.json"  # written last: without it, a folder is no data set
 INDEX_FILE = "index.parquet"
+COLUMNS_FILE = "columns.parquet"
 PROGRESS_FOLDER = ".packing"  # there while a pack is under way
 
 Split = Literal["train", "val", "test", "trusted"]
 SPLITS: tuple[Split, ...] = get_args(Split)
+
+UNLABELLED = -1  # in the `label` column, of training images only
 
 # What the `truth` column holds where it is not a class.
 TRUTH_UNKNOWN = -1
@@ -54,7 +59,7 @@ class Shard(BaseModel):
 
 
 class Manifest(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     classes: list[str]
     shards: list[Shard]
     samples: dict[Split, int]
@@ -62,6 +67,8 @@ class Manifest(BaseModel):
     fingerprint: str  # of the classes, keys, labels and image bytes, wherever they are stored
     root: str | None = None  # the folder that the training keys are relative to
     source_fingerprint: str = ""  # of the listing and options that `pack` was given
+    unlabelled: str | None = None  # the label that the UNLABELLED images came with; not among `classes`
+    columns: list[str] = []  # those of COLUMNS_FILE
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,15 @@ class Samples:
         return type(self)(*(getattr(self, column.name)[rows] for column in fields(self)))
 
 
+def fingerprint_rows(classes: Iterable[str], rows: pa.Table, digests: np.ndarray) -> str:
+    """A hash of the classes and of each row's key, split, label and image."""
+    state = xxh3_64(repr(list(classes)).encode())
+    for start in range(0, len(rows), 8192):
+        state.update(repr(rows.select(["key", "split", "label"]).slice(start, 8192).to_pydict()).encode())
+    state.update(digests.tobytes())
+    return state.hexdigest()
+
+
 def is_packed(location: Location) -> bool:
     """People keep a dataset.json of their own beside their images."""
     manifest = locate(location) / MANIFEST_FILE
@@ -104,9 +120,12 @@ class Dataset:
         try:
             self.manifest = Manifest.model_validate_json(read_file(path))
         except ValidationError as error:
-            raise WinnowError(f"{path} is damaged, or not Winnow's. Pack the data set again.") from error
+            raise WinnowError(
+                f"{path} is damaged, or not Winnow's. Restore it, or pack into a new folder."
+            ) from error
         if self.manifest.format_version > FORMAT_VERSION:
             raise WinnowError(f"{location} was packed by a newer Winnow. Upgrade Winnow to open it.")
+        self._is_verified = False
 
     def shard_path(self, shard: int) -> UPath:
         name = self.manifest.shards[shard].name
@@ -126,12 +145,36 @@ class Dataset:
         """The user's own name for each sample, by id. Read on demand: training does not need them."""
         return self._read_index(["key"])["key"].cast(pa.large_string())
 
+    def columns(self) -> pa.Table:
+        """The source table's other columns, with a row for each sample id."""
+        if not self.manifest.columns:
+            return pa.table({"id": pa.nulls(sum(self.manifest.samples.values()))}).select([])
+        with self._reading(COLUMNS_FILE) as path:
+            return self._of_every_sample(read_parquet(path))
+
     def _read_index(self, columns: list[str]) -> pa.Table:
-        path = self.folder / INDEX_FILE
+        with self._reading(INDEX_FILE) as path:
+            content = read_file(path)
+            # An index of 0.1.0 has no checksum, but the manifest's fingerprint covers its keys and labels.
+            if not self._is_verified and not has_checksum(content):
+                rows = parse_parquet(content).select(INDEX_SCHEMA.names)
+                found = fingerprint_rows(self.manifest.classes, rows, rows["digest"].to_numpy())
+                if found != self.manifest.fingerprint:
+                    raise pa.ArrowInvalid(f"it does not belong to its {MANIFEST_FILE}")
+            self._is_verified = True
+            return self._of_every_sample(parse_parquet(content, columns).select(columns))
+
+    def _of_every_sample(self, table: pa.Table) -> pa.Table:
+        if len(table) != sum(self.manifest.samples.values()):
+            raise pa.ArrowInvalid(f"it does not belong to its {MANIFEST_FILE}")
+        return table
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[UPath]:
         try:
-            index = read_parquet(path, columns)
-        except (pa.ArrowException, OSError) as error:
-            raise WinnowError(f"{path} is missing or damaged. Pack the data set again.") from error
-        if len(index) != sum(self.manifest.samples.values()):
-            raise WinnowError(f"{path} does not belong to its {MANIFEST_FILE}. Pack the data set again.")
-        return index
+            yield self.folder / name
+        except (pa.ArrowException, OSError, KeyError, ValueError) as error:
+            raise WinnowError(
+                f"{self.folder / name} is missing or damaged ({error}). "
+                f"Restore it, or delete {self.folder} and pack its source again."
+            ) from error

@@ -1,13 +1,10 @@
 """Telling whether a source is still the one that was packed, at the least cost."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-import pyarrow as pa
-from xxhash import xxh3_64, xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest
 
 from winnow.data_pipelines.packing.listing import Sources, chosen_entries, regular_file_status
 from winnow.data_pipelines.sources.base import Spool
@@ -41,12 +38,3 @@ def stamp_sources(sources: Sources, options: object) -> SourceStamp:
             if not entry.problem and not isinstance(found := regular_file_status(entry.file), str):
                 add((entry.key, entry.split, entry.label, entry.truth, found.st_size), found.st_mtime_ns)
     return SourceStamp(f"{listing:x}", f"{times:x}")
-
-
-def fingerprint_rows(classes: Iterable[str], rows: pa.Table, digests: np.ndarray) -> str:
-    """A hash of the classes and of each row's key, split, label and image."""
-    state = xxh3_64(repr(list(classes)).encode())
-    for start in range(0, len(rows), 8192):
-        state.update(repr(rows.select(["key", "split", "label"]).slice(start, 8192).to_pydict()).encode())
-    state.update(digests.tobytes())
-    return state.hexdigest()

@@ -14,7 +14,14 @@ from filelock import FileLock, Timeout
 from xxhash import xxh3_64_hexdigest
 
 from winnow.data_pipelines.errors import WinnowError
-from winnow.data_pipelines.index import INDEX_FILE, MANIFEST_FILE, PROGRESS_FOLDER, SPLITS, Split
+from winnow.data_pipelines.index import (
+    COLUMNS_FILE,
+    INDEX_FILE,
+    MANIFEST_FILE,
+    PROGRESS_FOLDER,
+    SPLITS,
+    Split,
+)
 from winnow.data_pipelines.storage import (
     Location,
     exists,
@@ -122,4 +129,6 @@ class PackFolder:
 
     @staticmethod
     def _is_ours(name: str) -> bool:
-        return name in (INDEX_FILE, MANIFEST_FILE, REJECTED_FILE) or bool(_SHARD_NAME.fullmatch(name))
+        return name in (INDEX_FILE, COLUMNS_FILE, MANIFEST_FILE, REJECTED_FILE) or bool(
+            _SHARD_NAME.fullmatch(name)
+        )

@@ -22,17 +22,22 @@ from winnow.data_pipelines.cores import usable_cores
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.images import looks_like_image
 from winnow.data_pipelines.index import (
+    COLUMNS_FILE,
+    FORMAT_VERSION,
     INDEX_FILE,
     INDEX_SCHEMA,
     MANIFEST_FILE,
     SPLITS,
     TRUTH_NO_CLASS,
+    UNLABELLED,
     Dataset,
     Manifest,
     Shard,
     Split,
+    fingerprint_rows,
 )
-from winnow.data_pipelines.packing.fingerprints import SourceStamp, fingerprint_rows, stamp_sources
+from winnow.data_pipelines.packing.classes import renumbered
+from winnow.data_pipelines.packing.fingerprints import SourceStamp, stamp_sources
 from winnow.data_pipelines.packing.folder import REJECTED_FILE, PackFolder, shard_name
 from winnow.data_pipelines.packing.listing import (
     Listing,
@@ -40,7 +45,6 @@ from winnow.data_pipelines.packing.listing import (
     chosen_entries,
     list_sources,
     no_images_error,
-    renumbered,
 )
 from winnow.data_pipelines.packing.shard_writer import (
     Examined,
@@ -51,7 +55,7 @@ from winnow.data_pipelines.packing.shard_writer import (
     relabelled,
 )
 from winnow.data_pipelines.prefetch import map_ahead
-from winnow.data_pipelines.sources.base import Columns, Source, Spool
+from winnow.data_pipelines.sources.base import Columns, Source, Spool, some_of
 from winnow.data_pipelines.sources.detect import open_source
 from winnow.data_pipelines.storage import Location, locate, read_file, with_retries, write_file
 from winnow.data_pipelines.tables import write_csv, write_parquet
@@ -64,7 +68,6 @@ _ROWS_PER_TASK = 8
 _TASKS_AHEAD_PER_WORKER = 4
 # Each thread may hold one huge decoded image, and more than this only queue for the interpreter lock.
 _MAX_DEFAULT_WORKERS = 16
-_CLASSES_SHOWN = 5
 
 log = logging.getLogger("winnow")
 
@@ -86,12 +89,14 @@ def pack(
     trusted: Location | None = None,
     label_column: str | None = None,
     truth_column: str | None = None,
+    unlabelled: str | None = None,
     short_side: int = 256,
     workers: int | None = None,
 ) -> Dataset:
     """Pack `source` into `out`, or finish doing so, or check that it was done. Any number of processes may.
 
     Images whose shorter side exceeds `short_side` are stored at that size; 0 keeps every size.
+    Images with the label `unlabelled` are kept without one. By default that is -1, beside two other classes.
     """
     if short_side < 0:
         raise WinnowError("--short-side is a number of pixels, or 0 to keep every image's size.")
@@ -107,12 +112,12 @@ def pack(
 
     folder = PackFolder(out)
     folder.refuse_other_files()
-    options = short_side, label_column, truth_column
+    options = (short_side, label_column, truth_column, *([] if unlabelled is None else [unlabelled]))
     stamp = stamp_sources(sources, options)
     if not folder.is_finished():
         with folder.locked():
             if not folder.is_finished():
-                _pack(sources, stamp, folder, short_side, workers)
+                _pack(sources, stamp, folder, unlabelled, short_side, workers)
     dataset = Dataset(out)
     if _was_made_from(dataset, sources, stamp, workers):
         return dataset
@@ -160,16 +165,23 @@ def _was_made_from(dataset: Dataset, sources: Sources, stamp: SourceStamp, worke
         return True
     log.info("The source's files have new dates. Checking that their content is the same.")
     with tempfile.TemporaryDirectory() as scratch:
-        listing = list_sources(sources, Spool(Path(scratch, "spool")))
+        listing = list_sources(sources, Spool(Path(scratch, "spool")), dataset.manifest.unlabelled or "")
         digests = np.fromiter(_in_threads(input_digest, listing.rows, workers), np.uint64)
     return recorded[2] == fingerprint_rows(listing.classes, listing.rows, digests)
 
 
-def _pack(sources: Sources, stamp: SourceStamp, folder: PackFolder, short_side: int, workers: int) -> None:
+def _pack(
+    sources: Sources,
+    stamp: SourceStamp,
+    folder: PackFolder,
+    unlabelled: str | None,
+    short_side: int,
+    workers: int,
+) -> None:
     log.info("Packing %s into %s", sources["train"].name, folder.path)
     with tempfile.TemporaryDirectory() as elsewhere:
         scratch = folder.begin() or Path(elsewhere)
-        listing = list_sources(sources, Spool(scratch / "spool"))
+        listing = list_sources(sources, Spool(scratch / "spool"), unlabelled)
         for source in sources.values():
             for guess in source.guesses:
                 log.info(guess)
@@ -192,7 +204,10 @@ def _pack(sources: Sources, stamp: SourceStamp, folder: PackFolder, short_side: 
     classes, index = _without_empty_classes(listing.classes, index, sources["train"], folder)
     _relabel_shards(index, first_labels, shard_names, folder)
     content = fingerprint_rows(listing.classes, listing.rows, outcomes["source_digest"].to_numpy())
+    columns = _other_columns(listing, index["record"].to_numpy())
+    unlabelled_count = int(np.count_nonzero(first_labels == UNLABELLED))
     manifest = Manifest(
+        format_version=FORMAT_VERSION if unlabelled_count else 1,
         classes=classes,
         shards=[_describe_shard(folder, name) for name in shard_names],
         samples=counts,
@@ -200,12 +215,22 @@ def _pack(sources: Sources, stamp: SourceStamp, folder: PackFolder, short_side: 
         fingerprint=fingerprint_rows(classes, index, index["digest"].to_numpy()),
         root=listing.root,
         source_fingerprint="-".join((*stamp, content)),
+        unlabelled=listing.unlabelled,
+        columns=columns.column_names,
     )
     folder.remove_shards_except(set(shard_names))
-    write_parquet(folder.path / INDEX_FILE, index)
+    write_parquet(folder.path / INDEX_FILE, index.select(INDEX_SCHEMA.names).cast(INDEX_SCHEMA))
+    if manifest.columns:
+        write_parquet(folder.path / COLUMNS_FILE, columns)
     write_file(folder.path / MANIFEST_FILE, manifest.model_dump_json(indent=2).encode())
     folder.end()
-    _report(manifest, rejected, folder)
+    _report(manifest, unlabelled_count, rejected, folder)
+
+
+def _other_columns(listing: Listing, records: np.ndarray) -> pa.Table:
+    if listing.columns is None or not listing.columns.num_columns:
+        return pa.table({})
+    return listing.columns.take(pa.array(records, mask=records < 0))
 
 
 def _plan_shards(rows: pa.Table, short_side: int) -> Iterator[_Part]:
@@ -278,13 +303,13 @@ def _build_index(listing: Listing, parts: list[_Part], outcomes: pa.Table) -> tu
         pc.if_else(outcomes["copied"], ours, rows["file"]).filter(used).combine_chunks().dictionary_encode()
     )
     columns = {name: outcomes[name] for name in outcomes.column_names} | {
-        name: rows[name] for name in ("key", "split", "label", "truth")
+        name: rows[name] for name in ("key", "split", "label", "truth", "record")
     }
     index = pa.table(columns).filter(used).append_column("shard", shards.indices)
     index = index.sort_by([("split", "ascending"), ("shard", "ascending"), ("offset", "ascending")])
     named = index.drop_columns("split").append_column("split", pa.array(SPLITS).take(index["split"]))
     names = [os.fsdecode(name) for name in shards.dictionary.to_pylist()]
-    return named.select(INDEX_SCHEMA.names).cast(INDEX_SCHEMA), names
+    return named.select([*INDEX_SCHEMA.names, "record"]), names
 
 
 def _without_empty_classes(
@@ -292,12 +317,13 @@ def _without_empty_classes(
 ) -> tuple[list[str], pa.Table]:
     """Only decoding shows that none of a label's files is an image. A published list of classes stays."""
     labels = index["label"].to_numpy()
-    trained = np.unique(labels[pc.equal(index["split"], "train").to_numpy()])
+    labelled = labels != UNLABELLED
+    trained = np.unique(labels[labelled & pc.equal(index["split"], "train").to_numpy()])
     if main.classes or len(trained) == len(classes):
         return classes, index
     numbers = np.full(len(classes), TRUTH_NO_CLASS, np.int32)
     numbers[trained] = np.arange(len(trained))
-    needed = labels[numbers[labels] < 0]
+    needed = labels[labelled & (numbers[labels] < 0)]
     if len(needed) or len(trained) < 2:
         name = classes[needed[0] if len(needed) else numbers.argmin()]
         raise WinnowError(
@@ -321,11 +347,16 @@ def _describe_shard(folder: PackFolder, name: str) -> Shard:
     return Shard(name=name, size=with_retries(path, path.stat).st_size)
 
 
-def _report(manifest: Manifest, rejected: Iterable[tuple[str, str]], folder: PackFolder) -> None:
+def _report(
+    manifest: Manifest, unlabelled: int, rejected: Iterable[tuple[str, str]], folder: PackFolder
+) -> None:
     sizes = ", ".join(f"{count:,} {split}" for split, count in manifest.samples.items())
-    classes = manifest.classes
-    names = ", ".join(classes[:_CLASSES_SHOWN]) + (", ..." if len(classes) > _CLASSES_SHOWN else "")
-    log.info("Packed %s images of %d classes: %s", sizes, len(classes), names)
+    log.info("Packed %s images of %d classes: %s", sizes, len(manifest.classes), some_of(manifest.classes))
+    if unlabelled:
+        log.info(
+            "The %s images labelled '%s' count as unlabelled. If that is a class, pack with --unlabelled ''.",
+            *(f"{unlabelled:,}", manifest.unlabelled),
+        )
     reasons = Counter(reason.partition(":")[0] for _, reason in rejected)
     if not reasons:
         log.info("Rejected inputs: 0")

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.index import TRUTH_UNKNOWN, Split
 
@@ -37,14 +39,16 @@ class Entry(NamedTuple):
     truth: str | int = TRUTH_UNKNOWN  # a class name, or one of the index's TRUTH_ values
     row: int = 0  # in a table, for messages
     problem: str = ""
+    record: int = -1  # its row among those that `Spool.keep_columns` was given
 
 
 class Spool:
-    """A scratch file for images that have no file, and no place in one, to be read from in any order."""
+    """What a listing sets aside: images that have no file to be read from, and tables' other columns."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._size = 0
+        self.tables: list[pa.Table] = []
 
     def keep(self, content: bytes) -> tuple[str, int, int]:
         """The file, offset and size that now hold `content`."""
@@ -52,6 +56,11 @@ class Spool:
         with self._path.open("ab" if offset else "wb") as file:
             self._size += file.write(content)
         return str(self._path), offset, len(content)
+
+    def keep_columns(self, table: pa.Table) -> int:
+        """The `record` of the table's first row."""
+        self.tables.append(table)
+        return sum(map(len, self.tables[:-1]))
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,10 @@ class Columns:
 def class_name(text: str) -> str:
     # macOS spells accents in folder names with combining marks, and tables do not.
     return unicodedata.normalize("NFC", text.strip())
+
+
+def some_of(names: Sequence[str], shown: int = 5) -> str:
+    return ", ".join(names[:shown]) + (", ..." if len(names) > shown else "")
 
 
 def printable(file_name: str) -> str:

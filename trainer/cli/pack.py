@@ -9,7 +9,7 @@ examples:
 import argparse
 from typing import Any
 
-_OPTIONS = ("test", "val", "trusted", "label_column", "truth_column", "short_side", "workers")
+_OPTIONS = ("test", "val", "trusted", "label_column", "truth_column", "unlabelled", "short_side", "workers")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +33,9 @@ def add_pack_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--truth-column", metavar="NAME", help="one that holds the true class; it only scores the label audit"
+    )
+    parser.add_argument(
+        "--unlabelled", metavar="NAME", help="a label, such as 'Not sure', that means the image has none"
     )
     parser.add_argument(
         "--short-side",
