@@ -11,6 +11,7 @@ from winnow.data_pipelines.index import Dataset
 from winnow.data_pipelines.packing.pack import pack
 from winnow.data_pipelines.storage import locate
 from winnow.data_pipelines.tables import read_parquet, write_parquet
+from winnow.trainer.commands.export import export
 from winnow.trainer.runs.folder import (
     VERDICTS,
     EpochMetrics,
@@ -27,12 +28,15 @@ AWKWARD_CLASSES = [MARKUP, FORMULA, '{{ 7*7 }} & "it\'s"', "007", "猫"]
 UPLOADERS = ["ann", "<b>bo</b>", "cy"]
 
 
-def make_dataset(folder, classes=AWKWARD_CLASSES, images=40, test_images=0):
-    """Packed from a table, since folder names cannot hold every class name. File names are awkward too."""
+def make_dataset(folder, classes=AWKWARD_CLASSES, images=40, held_out=0):
+    """Packed from a table, since folder names cannot hold every class name. File names are awkward too.
+
+    The validation and test splits have `held_out` images each.
+    """
     source = folder / "source"
     source.mkdir(parents=True)
     stems = ["=cmd", "<img src=x onerror=alert(2)>", 'it\'s "q" &amp;', "plain"]
-    numbers = range(images + test_images)
+    numbers = range(images + 2 * held_out)
     paths = [f"{stems[number % len(stems)]} {number}.png" for number in numbers]
     generator = np.random.default_rng(0)
     for path in paths:
@@ -41,11 +45,17 @@ def make_dataset(folder, classes=AWKWARD_CLASSES, images=40, test_images=0):
     table = {
         "path": paths,
         "label": labels,
-        "split": ["train"] * images + ["test"] * test_images,
+        "split": ["train"] * images + ["val", "test"] * held_out,
         "uploader": [UPLOADERS[number % len(UPLOADERS)] for number in numbers],
     }
     write_parquet(locate(source / "table.parquet"), pa.table(table))
-    pack(source / "table.parquet", folder / "packed")
+    packed = pack(source / "table.parquet", folder / "packed")
+    uploaders = dict(zip(paths, table["uploader"], strict=True))
+    write_parquet(
+        packed.folder / "columns.parquet",
+        pa.table({"uploader": [uploaders[key] for key in packed.keys.to_pylist()]}),
+    )
+    write_json(packed.folder / "dataset.json", packed.manifest.model_copy(update={"columns": ["uploader"]}))
     return Dataset(folder / "packed")
 
 
@@ -112,6 +122,22 @@ def make_run(folder, dataset, *, noise=0.4, epochs=4, seed=0, model_name="resnet
 def change_column(run, name, change):
     table = read_parquet(run.labels)
     write_parquet(run.labels, table.drop_columns(name).append_column(name, pa.array(change(table[name]))))
+
+
+def add_copies(run, dataset, groups):
+    """`groups` lists each group's kind and sample ids."""
+    members = [(group, kind, sample) for group, (kind, samples) in enumerate(groups) for sample in samples]
+    table = dict(zip(("group", "kind", "sample_id"), zip(*members, strict=True), strict=True))
+    index = read_parquet(dataset.folder / "index.parquet").take(list(table["sample_id"]))
+    labels = pa.array(dataset.manifest.classes).take(index["label"])
+    write_parquet(
+        run.duplicates, pa.table(table | {"key": index["key"], "split": index["split"], "label": labels})
+    )
+
+
+def exported_changes(run, **options):
+    rows = read_parquet(export(run, **options)[1]).to_pylist()
+    return {row["key"]: row["label"] for row in rows if row["label"] != row["given_label"]}
 
 
 def _epoch(epoch, noise):

@@ -10,7 +10,7 @@ import safetensors.torch
 import timm
 import torch
 
-from tests.fake_runs import FORMULA, change_column, make_dataset, make_run
+from tests.fake_runs import FORMULA, change_column, exported_changes, make_dataset, make_run
 from tests.servers import library
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.index import Dataset
@@ -54,11 +54,6 @@ def expected_labels(run):
 
 def rows_with(run, verdict):
     return [row for row in read_parquet(run.labels).to_pylist() if row["verdict"] == verdict]
-
-
-def changes(run, **options):
-    rows = read_parquet(export(run, **options)[1]).to_pylist()
-    return {row["key"]: row["label"] for row in rows if row["label"] != row["given_label"]}
 
 
 def write_table(path, labels):
@@ -117,9 +112,9 @@ def test_with_no_decisions_only_sure_suggestions_apply_and_nothing_is_dropped(au
         row["key"]: row["suggested_label"] for row in suspects if row["suggested_probability"] >= SURE_FROM
     }
     assert 0 < len(sure) < len(suspects)
-    assert changes(audit) == sure
-    assert changes(audit, apply="reviewed") == {}
-    assert len(changes(audit, apply="all")) == 16
+    assert exported_changes(audit) == sure
+    assert exported_changes(audit, apply="reviewed") == {}
+    assert len(exported_changes(audit, apply="all")) == 16
 
 
 def test_only_decisions_apply_and_they_stay_with_the_run(tmp_path, audit, capsys):
@@ -135,24 +130,26 @@ def test_only_decisions_apply_and_they_stay_with_the_run(tmp_path, audit, capsys
 
     (tmp_path / "decisions.json").unlink()
     expected = {accepted["key"]: accepted["suggested_label"], dropped["key"]: None}
-    assert changes(audit) == expected
-    everything = changes(audit, apply="all")
+    assert exported_changes(audit) == expected
+    everything = exported_changes(audit, apply="all")
     assert len(everything) == 14 and not everything.keys() & {rejected["key"], kept["key"]}
     deciders = read_parquet(audit.path / "export/labels.parquet")["decided_by"].to_pylist()
     assert Counter(deciders) == {"reviewer": 4, "winnow": 12, None: 24}
 
     change_column(audit, "suggested_label", lambda column: column.to_pylist()[::-1])
-    assert changes(audit) == expected
+    assert exported_changes(audit) == expected
 
 
 def test_a_plain_table_of_decisions_adds_to_the_earlier_ones(tmp_path, audit):
     first, second, *_ = (row["key"] for row in rows_with(audit, "clean") if row["given_label"] != FORMULA)
-    assert changes(audit, decisions=write_table(tmp_path / "a.csv", {first: FORMULA})) == {first: FORMULA}
+    assert exported_changes(audit, decisions=write_table(tmp_path / "a.csv", {first: FORMULA})) == {
+        first: FORMULA
+    }
     table = write_table(tmp_path / "b.csv", {second: ""})
-    assert changes(audit, decisions=table) == {first: FORMULA, second: None}
+    assert exported_changes(audit, decisions=table) == {first: FORMULA, second: None}
     with pytest.raises(WinnowError, match="Did you mean '007'"):
         export(audit, decisions=write_table(tmp_path / "c.csv", {first: "", second: "0007"}))
-    assert changes(audit) == {first: FORMULA, second: None}
+    assert exported_changes(audit) == {first: FORMULA, second: None}
 
 
 def test_a_file_given_again_does_not_take_back_a_later_decision(tmp_path, audit):
@@ -160,13 +157,13 @@ def test_a_file_given_again_does_not_take_back_a_later_decision(tmp_path, audit)
     table = write_table(tmp_path / "old.csv", {key: ""})
     export(audit, decisions=table)
     stored(audit).decide(Change(labels={key: FORMULA}))
-    assert changes(audit, decisions=table) == {key: FORMULA}
+    assert exported_changes(audit, decisions=table) == {key: FORMULA}
 
 
 def test_a_run_that_cannot_store_decisions_still_exports_them(tmp_path, audit, caplog):
     (audit.path / ".decisions.lock").mkdir()
     key = rows_with(audit, "clean")[0]["key"]
-    assert changes(audit, decisions=write_table(tmp_path / "a.csv", {key: ""})) == {key: None}
+    assert exported_changes(audit, decisions=write_table(tmp_path / "a.csv", {key: ""})) == {key: None}
     assert "for this export only" in caplog.text
 
 
@@ -178,7 +175,7 @@ def test_a_write_that_was_cut_short_loses_no_other_decision(audit):
     stored(audit).decide(Change(labels={second: None}))
     path.write_bytes(path.read_bytes().rstrip())
     stored(audit).decide(Change(labels={third: None}))
-    assert changes(audit) == dict.fromkeys([first, second, third])
+    assert exported_changes(audit) == dict.fromkeys([first, second, third])
     whole = path.read_bytes()
     for line, message in [
         (b"rubbish\n", "is damaged at byte 0"),
@@ -190,13 +187,13 @@ def test_a_write_that_was_cut_short_loses_no_other_decision(audit):
 
 
 def test_decisions_on_test_images_go_to_a_table_of_their_own(tmp_path):
-    dataset = make_dataset(tmp_path, images=10, test_images=3)
+    dataset = make_dataset(tmp_path, images=10, held_out=2)
     run = make_run(tmp_path / "run", dataset, epochs=0)
     key = dataset.keys[dataset.samples("test").id[0]].as_py()
     assert len(export(run, apply="all")) == 2
     stored(run).decide(Change(labels={key: None}))
     training, evaluation = (read_labels(path) for path in export(run, labels=tmp_path / "fixed.csv"))
-    assert len(training) == 10 and len(evaluation) == 3
+    assert len(training) == 10 and len(evaluation) == 4
     assert [key for key, label in evaluation.items() if not label] == [key]
 
 

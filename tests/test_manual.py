@@ -3,13 +3,14 @@
 import re
 import shlex
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import yaml
 
 from tests.tiny import ROOT
 from winnow.trainer.cli import main
-from winnow.trainer.commands import train
+from winnow.trainer.commands import review, train
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALL = {"model.name": "test_resnet", "model.pretrained": False, "data.image_size": 32, "epochs": 2}
@@ -28,7 +29,8 @@ def photos(shapes_folder, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/audit.md", "docs/report.md"])
-def test_the_commands_run(photos, page, tmp_path):
+def test_the_commands_run(photos, page, monkeypatch):
+    monkeypatch.setattr(review, "Event", Mock)  # or it would serve until Ctrl-C
     if page == "docs/report.md":
         for out in ("run", "runs/ce", "runs/auto"):
             train.train("photos", out)

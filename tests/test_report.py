@@ -12,12 +12,13 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
-from tests.fake_runs import MARKUP, change_column, make_dataset, make_run
-from winnow import report
+from tests.fake_runs import MARKUP, add_copies, change_column, make_dataset, make_run
+from winnow import export, pack, report
 from winnow.data_pipelines.errors import WinnowError
-from winnow.data_pipelines.tables import read_parquet, write_parquet
+from winnow.data_pipelines.tables import read_parquet
 from winnow.trainer.cli import main
-from winnow.trainer.report import selection, thumbnails
+from winnow.trainer.report.embedded import fair_share
+from winnow.trainer.report.pictures import encode_within
 from winnow.trainer.report.run_page import write_report
 from winnow.trainer.runs.folder import Detection
 
@@ -35,12 +36,19 @@ def page_of(run):
 
 
 def text_of(page, section=None):
-    part = re.search(rf'<section id="{section}".*?</section>' if section else "<main>.*</main>", page, re.S)
+    part = re.search(rf'<section id="{section}".*?</section>' if section else "<main>.*</footer>", page, re.S)
     return unescape(" ".join(re.sub("<[^>]*>", " ", part[0]).split()))
 
 
+def embedded_in(page):
+    return json.loads(re.search('<script id="page-data".*?>(.*?)</script>', page)[1])["embedded"]
+
+
 def pictures_in(page):
-    return re.findall(r'src="data:image/jpeg;base64,([^"]*)"', page)
+    """Of each card; None where the image could not be read."""
+    embedded = embedded_in(page)
+    urls = [embedded["pictures"][str(card["row"])] for card in embedded["cards"]]
+    return [url and Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in urls]
 
 
 def test_the_page_opens_with_the_finding_and_shows_the_most_suspect_first(tmp_path, dataset):
@@ -50,13 +58,11 @@ def test_the_page_opens_with_the_finding_and_shows_the_most_suspect_first(tmp_pa
     assert "In the wrong class 12 In no class 4" in text_of(page)
     rows = read_parquet(run.labels).sort_by("clean_probability").to_pylist()
     suspects = [row for row in rows if row["verdict"] != "clean"]
-    assert [json.loads(key) for key in re.findall("data-key='([^']*)'", page)] == [
-        row["key"] for row in suspects
-    ]
+    assert [card["key"] for card in embedded_in(page)["cards"]] == [row["key"] for row in suspects]
     assert MARKUP not in page
     assert "fit: wrong" in text_of(page, "charts")
     for row, picture in zip(suspects, pictures_in(page), strict=True):
-        shown = np.asarray(Image.open(io.BytesIO(base64.b64decode(picture))).convert("L"), dtype=float)
+        shown = np.asarray(picture.convert("L"), dtype=float)
         original = np.asarray(Image.open(f"{dataset.manifest.root}/{row['key']}").convert("L"))
         assert np.abs(shown - original).mean() < 15
 
@@ -89,31 +95,35 @@ def test_damaged_images_and_missing_shards_get_a_placeholder(tmp_path):
     with shard.open("r+b") as file:
         file.seek(first.offset[0] + 20)
         file.write(b"damage")
-    assert report([run.path]).read_text().count("Image not readable") == 1
+    assert pictures_in(report([run.path]).read_text()).count(None) == 1
     for shard in dataset.folder.glob("*.tar"):
         shard.unlink()
-    assert page_of(run).count("Image not readable") == 10
+    assert pictures_in(page_of(run)) == [None] * 10
 
 
-def test_duplicates_and_detection_scores_are_shown(tmp_path, dataset):
+def test_detection_scores_are_shown(tmp_path, dataset):
     scores = {"precision": 0.5, "recall": 0.25, "f1": 0.333, "calibration_error": 0.02}
     missing = dict.fromkeys(["auroc", "suggestion_accuracy", "out_of_distribution_auroc"])
     detection = Detection(known=40, wrong=32, found=8, flagged=16, **scores, **missing)
     run = make_run(tmp_path, dataset, detection=detection)
-    duplicates = {
-        "group": [0] * 6 + [1] * 2,
-        "kind": ["conflicting_labels"] * 6 + ["shared_with_test"] * 2,
-        "key": dataset.keys[:8],
-        "split": ["train"] * 7 + ["test"],
-        "label": ["a"] * 5 + [MARKUP] * 3,
-        "sample_id": range(8),
-    }
-    write_parquet(run.duplicates, pa.table(duplicates))
     page = page_of(run)
-    conflicting, shared = text_of(page, "duplicates").split("Shared with the test set: 1 group")
-    assert MARKUP in conflicting and "and 4 more" in conflicting
-    assert f"{MARKUP} test" in shared
     assert "Precision 50.0% Recall 25.0% F1 33.3% Calibration error" in text_of(page, "detection")
+
+
+def test_the_first_screen_counts_copies_and_tells_validation_leaks_from_test_leaks(tmp_path):
+    dataset = make_dataset(tmp_path, images=20, held_out=1)
+    run = make_run(tmp_path / "run", dataset, noise=0)
+    val, test = (int(dataset.samples(split).id[0]) for split in ("val", "test"))
+    train = dataset.samples("train").id.tolist()
+    # Version 0.1.0 gave both kinds of leak one name.
+    leaks = [("shared_with_test", [train[0], val]), ("shared_with_test", [train[1], test])]
+    add_copies(run, dataset, [*leaks, ("conflicting_labels", train[2:11]), ("copies", train[11:13])])
+    page = page_of(run)
+    counts = (
+        "Groups of copies 4 Shared with the test set 1 Shared with the validation set 1 Conflicting labels 1"
+    )
+    assert counts in text_of(page)
+    assert len(embedded_in(page)["cards"]) == 15
 
 
 def test_collapsed_or_broken_features_leave_the_map_out(tmp_path):
@@ -136,26 +146,18 @@ def test_five_thousand_classes_and_many_flags_give_a_bounded_page(tmp_path):
     run = make_run(tmp_path, dataset)
     run.features.unlink()
     page = page_of(run)
-    assert "This page holds 1,000 of the 20,000 flagged images" in text_of(page)
-    most_pictures = selection.MAX_SUSPECTS + 2 * selection.MAX_DUPLICATE_GROUPS * selection.MAX_GROUP_MEMBERS
-    assert len(page.encode()) + most_pictures * thumbnails.MAX_JPEG_BYTES * 4 / 3 < 14e6
+    assert "This file holds 2,000 of the 20,000 flagged images" in text_of(page)
+    assert len(page.encode()) < 1.5e6
 
 
 def test_a_picture_that_compresses_badly_still_fits_its_share():
-    noise = np.random.default_rng(0).integers(0, 2, (176, 176, 3), dtype=np.uint8) * 255
-    original = io.BytesIO()
-    Image.fromarray(noise).save(original, "JPEG", quality=100, comment=b"x" * 50_000)
-    assert len(thumbnails._shrink(original.getbuffer())) <= thumbnails.MAX_JPEG_BYTES
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 2, (400, 400, 3), dtype=np.uint8) * 255)
+    noise.info["comment"] = b"x" * 50_000
+    assert len(encode_within(noise, 7000)) <= 7000
 
 
 def test_one_noisy_class_leaves_room_for_the_others():
-    labels = SimpleNamespace(
-        given=np.repeat([0, 1], [5000, 10]),
-        flagged=np.ones(5010, dtype=bool),
-        clean_probability=np.linspace(0, 0.5, 5010),
-        loss=np.ones(5010),
-    )
-    assert selection.suspect_rows(labels).tolist() == [*range(990), *range(5000, 5010)]
+    assert fair_share(np.repeat([0, 1], [5000, 10])).tolist() == [*range(1990), *range(5000, 5010)]
 
 
 def test_a_report_with_images_is_kept_when_the_data_is_gone(tmp_path):
@@ -170,7 +172,7 @@ def test_a_report_with_images_is_kept_when_the_data_is_gone(tmp_path):
 def test_a_data_set_that_was_packed_again_lends_no_wrong_pictures(tmp_path, dataset):
     run = make_run(tmp_path, dataset)
     change_column(run, "key", lambda keys: keys.to_pylist()[::-1])
-    assert not pictures_in(page_of(run))
+    assert pictures_in(page_of(run)) == [None] * 16
 
 
 def test_a_comparison_shows_differences_and_overlap(tmp_path, dataset, monkeypatch):
@@ -184,7 +186,27 @@ def test_a_comparison_shows_differences_and_overlap(tmp_path, dataset, monkeypat
     assert page == (tmp_path / "comparison.html").read_text()
     assert "did not all use the same data set" in page and MARKUP not in page
     assert text_of(page, "settings").endswith(f"c/audit model.name resnet18 {MARKUP} resnet18")
-    assert text_of(page, "overlap").endswith("Agreement a/run b/run 10 10 0 50.0%")
+    assert text_of(page, "overlap").endswith("Agreement a/run b/run 40 0 10 10 0 50.0%")
+    assert "best" not in text_of(page, "results")
+
+
+def test_a_comparison_marks_the_better_run(tmp_path, dataset):
+    runs = [make_run(tmp_path / str(score), dataset, test_accuracy=score).path for score in (0.7, 0.8)]
+    results = text_of(report(runs, tmp_path / "page.html").read_text(), "results")
+    assert "80.0% best" in results and results.count("best") == 1
+
+
+def test_audits_before_and_after_a_correction_are_compared_image_by_image(tmp_path, dataset):
+    before = make_run(tmp_path / "before", dataset, epochs=0)
+    corrected = pack(export(before, apply="all")[0], tmp_path / "corrected")
+    after = make_run(tmp_path / "after", corrected, epochs=0, noise=0)
+    for run, epochs in ((before, 3), (after, 4)):
+        settings = {"out": str(run.path), "epochs": epochs, "data": {"image_size": 32 * epochs}}
+        run.config.write_text(json.dumps(settings))
+    page = report([before.path, after.path], tmp_path / "page.html").read_text()
+    assert "same data set" not in page
+    assert text_of(page, "overlap").endswith("before after 36 12 0 12 0 0.0%")
+    assert text_of(page, "settings").endswith("before after data.image_size 96 128")
 
 
 def test_bad_requests_are_refused_and_change_nothing(tmp_path, dataset):

@@ -16,6 +16,7 @@ _MODULES = {
     "pack": "data_pipelines.packing.pack",
     "predict": "trainer.commands.predict",
     "report": "trainer.commands.report",
+    "review": "trainer.commands.review",
     "train": "trainer.commands.train",
 }
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from winnow.trainer.commands.export import export as export
     from winnow.trainer.commands.predict import predict as predict
     from winnow.trainer.commands.report import report as report
+    from winnow.trainer.commands.review import review as review
     from winnow.trainer.commands.train import train as train
     from winnow.trainer.runs.folder import Summary as Summary
 else:

@@ -41,5 +41,5 @@ def report(runs: Sequence[Location] | Location, out: Location | None = None) -> 
     if replaces_a_report and labels.dataset is None:
         log.warning("Kept the existing report: a new one would have no images. --out FILE writes one anyway.")
     else:
-        write_file(path, render_run(folders[0], summaries[0], labels))
+        write_file(path, render_run(summaries[0], labels))
     return path

@@ -1,1 +1,1 @@
-"""Self-contained HTML pages: the report of one run, and the comparison of several."""
+"""The pages: the report of one run, the same page served for review, and the comparison of several runs."""

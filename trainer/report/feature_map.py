@@ -5,12 +5,11 @@ import importlib.util
 from dataclasses import dataclass
 
 import numpy as np
-import safetensors.torch
-import torch
+import safetensors.numpy
 from numpy.typing import NDArray
 
 from winnow.data_pipelines.storage import exists, read_file
-from winnow.trainer.runs.folder import RunFolder, reading
+from winnow.trainer.runs.folder import reading
 from winnow.trainer.runs.label_table import LabelTable
 
 MIN_POINTS = 100  # fewer show no structure, and are not worth the wait
@@ -24,15 +23,17 @@ class Point:
     y: float
 
 
-def feature_map(run: RunFolder, labels: LabelTable) -> list[Point]:
+def feature_map(labels: LabelTable) -> list[Point]:
+    run = labels.run
     if not exists(run.features):
         return []
     with reading(run.features):
-        saved = safetensors.torch.load(read_file(run.features))
-    _, rows, saved_rows = np.intersect1d(labels.sample_id, saved["sample_id"].numpy(), return_indices=True)
-    features = torch.nn.functional.normalize(saved["features"][saved_rows].float(), dim=1).numpy()
+        saved = safetensors.numpy.load(read_file(run.features))
+    _, rows, saved_rows = np.intersect1d(labels.sample_id, saved["sample_id"], return_indices=True)
+    features = saved["features"][saved_rows].astype(np.float32)
     usable = np.isfinite(features).all(axis=1) & features.any(axis=1)  # a damaged image has zeros
     rows, features = rows[usable], features[usable]
+    features /= np.linalg.norm(features, axis=1, keepdims=True)
     # A collapsed model gives every image the same features, which t-SNE cannot place.
     if len({vector.tobytes() for vector in features}) < MIN_POINTS:
         return []
@@ -42,7 +43,7 @@ def feature_map(run: RunFolder, labels: LabelTable) -> list[Point]:
 
 
 def _embed(features: NDArray[np.float32]) -> NDArray[np.float32]:
-    if importlib.util.find_spec("cuml") and torch.cuda.is_available():
+    if importlib.util.find_spec("cuml") and importlib.import_module("torch").cuda.is_available():
         # Untested: this branch has never run on a GPU.
         importlib.import_module("cuml.accel").install()
     # Imported here because cuML must replace these classes first.

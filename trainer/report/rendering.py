@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 
-def render(template: str, *, scripts: tuple[str, ...] = (), **values: Any) -> bytes:
+def render(template: str, *, scripts: tuple[str, ...] = (), is_served: bool = False, **values: Any) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "assets"),
         autoescape=True,
@@ -17,12 +17,12 @@ def render(template: str, *, scripts: tuple[str, ...] = (), **values: Any) -> by
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number="{:,.0f}".format, percent=percent, duration=duration)
+    environment.filters.update(number="{:,.0f}".format, percent=percent, duration=duration, isolated=isolated)
     script = "\n".join(map(_asset, scripts))
     # The page's security policy names this one script, so no class or file name could ever run as another.
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     page = environment.get_template(template).render(
-        style=_asset("style.css"), script=script, script_hash=script_hash, **values
+        style=_asset("style.css"), script=script, script_hash=script_hash, is_served=is_served, **values
     )
     return page.encode(errors="backslashreplace")
 
@@ -37,6 +37,11 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def isolated(name: str) -> str:
+    """Keeps a right-to-left name from turning the arrow beside it, where there can be no <bdi>."""
+    return f"\N{FIRST STRONG ISOLATE}{name}\N{POP DIRECTIONAL ISOLATE}"
 
 
 def _asset(name: str) -> str:

@@ -96,8 +96,9 @@ def _as_class_names(file: _Version1, name: str, labels: LabelTable) -> Change:
     return Change(labels=dict(zip(accepted, original.named(chosen).to_pylist(), strict=True)))
 
 
-def without_outdated(change: Change, decisions: Decisions, name: str) -> Change:
+def new_decisions(change: Change, decisions: Decisions, name: str) -> Change:
     """Loading a file a second time must not take back what was decided on the page in between."""
+    decisions.check(change, name)
     loaded: set[tuple[str, str | None]] = set()
     cleared: set[str] = set()
     revised: set[str] = set()

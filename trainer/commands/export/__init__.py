@@ -13,7 +13,7 @@ from winnow.trainer.commands.export.destinations import publish, refuse_protecte
 from winnow.trainer.commands.export.labels import evaluation_labels, training_labels, write_labels
 from winnow.trainer.commands.export.model import write_onnx, write_timm
 from winnow.trainer.commands.export.staging import Writer, staged
-from winnow.trainer.runs.decision_files import read_decisions, without_outdated
+from winnow.trainer.runs.decision_files import new_decisions, read_decisions
 from winnow.trainer.runs.decisions import UNDECIDED, Decisions
 from winnow.trainer.runs.folder import WRITE_AGAIN, RunFolder
 from winnow.trainer.runs.label_table import LabelTable
@@ -97,9 +97,7 @@ def _table_writers(
 
 
 def _add_file(decisions: Decisions, file: UPath, labels: LabelTable) -> None:
-    change = read_decisions(file, labels)
-    decisions.check(change, str(file))
-    change = without_outdated(change, decisions, file.name)
+    change = new_decisions(read_decisions(file, labels), decisions, file.name)
     try:
         decisions.decide(change, file.name)
     except WinnowError as error:  # someone else's run may be read-only

@@ -1,9 +1,8 @@
 // Naming the dots of the t-SNE map, and picking out one class.
-(() => {
-  "use strict";
+
+function animateMap() {
   const map = document.querySelector("#map svg");
   if (!map) return;
-
   const select = document.querySelector("#map select");
   const caption = document.querySelector("#map .map-bar p");
 
@@ -17,4 +16,19 @@
   map.addEventListener("pointerover", (event) => {
     if (event.target !== map) caption.textContent = event.target.textContent;
   });
-})();
+}
+
+// The served page draws the map on request, because that takes seconds.
+function offerMap(store) {
+  byId("draw-map")?.addEventListener("click", async ({ target }) => {
+    Object.assign(target, { disabled: true, textContent: "Drawing…" });
+    try {
+      byId("map").innerHTML = await store.map();
+      animateMap();
+    } catch (error) {
+      target.replaceWith(error.message);
+    }
+  });
+}
+
+animateMap();

@@ -1,0 +1,184 @@
+"""The review server: whom it admits, what it stores, and what it learns from decisions."""
+
+import io
+import json
+import re
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from tests.fake_runs import FORMULA, add_copies, exported_changes, make_dataset, make_run
+from tests.servers import fetch
+from winnow import WinnowError, pack
+from winnow.data_pipelines.tables import read_parquet
+from winnow.trainer.commands.review import serving
+from winnow.trainer.report.gallery import Filters
+from winnow.trainer.report.guided_check import GuidedCheck
+from winnow.trainer.report.review import Review
+from winnow.trainer.report.server import create_app
+from winnow.trainer.runs.decisions import Change, decisions_path
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    return make_dataset(tmp_path_factory.mktemp("data"), held_out=2)
+
+
+@pytest.fixture
+def run(tmp_path, dataset):
+    return make_run(tmp_path / "run", dataset, epochs=0)
+
+
+def client_of(run):
+    return create_app(Review(run, refit=None), "secret").test_client()
+
+
+def cards(review, **filters):
+    return review.find(Filters(**filters), None, 1000)["cards"]
+
+
+def test_the_command_listens_on_loopback_without_torch_and_stops_on_ctrl_c(run):
+    command = [sys.executable, "-m", "winnow", "review", str(run.path)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            address = re.search(r"http://\S+", process.stdout.readline())[0]
+            assert "16</em> of 40 labels look wrong" in fetch(address)
+            server = psutil.Process(process.pid)
+            listening = [each.laddr.ip for each in server.net_connections() if each.status == "LISTEN"]
+            assert listening == ["127.0.0.1"]
+            assert not any("libtorch" in each.path for each in server.memory_maps())
+            process.send_signal(signal.SIGINT)
+            assert process.wait(10) == 0
+        finally:
+            process.kill()
+
+
+def test_a_port_in_use_is_named(run):
+    with serving(run.path) as address, pytest.raises(WinnowError, match="Choose another --port"):
+        serving(run.path, int(re.search(r":(\d+)/", address)[1])).__enter__()
+
+
+def test_every_route_needs_the_token_and_refuses_other_hosts_and_origins(run):
+    client = client_of(run)
+    for rule in client.application.url_map.iter_rules():
+        path = rule.build({"size": "image", "row": 0, "action": "undo"}, append_unknown=False)[1]
+        for query, headers in [
+            ("", {}),
+            ("?token=sécret", {}),
+            ("?token=secret", {"Host": "winnow.example"}),
+            ("?token=secret", {"Origin": "http://localhost:1"}),
+            ("?token=secret", {"Origin": "null"}),
+        ]:
+            answer = client.open(
+                path + query, method="POST" if "POST" in rule.methods else "GET", headers=headers
+            )
+            assert answer.status_code in (400, 403) and not answer.is_json, (path, query, headers)
+    assert client.get("/?token=secret", headers={"Origin": "http://localhost"}).status_code == 200
+
+
+def test_every_image_is_served_and_no_other_file(run, dataset):
+    client = client_of(run)
+    found = client.post("/api/find?token=secret", json={"filters": {}, "limit": 100}).json["cards"]
+    assert sorted(card["key"] for card in found) == sorted(dataset.keys.to_pylist())
+    for card in found[::7]:
+        shown = Image.open(io.BytesIO(client.get(f"/image/{card['row']}?token=secret").data)).convert("L")
+        original = Image.open(f"{dataset.manifest.root}/{card['key']}").convert("L")
+        assert np.abs(np.asarray(shown, dtype=float) - original).mean() < 5
+    for path in ("/image/44", "/image/-1", "/image/../run.json", "/run.json", "/static/review.js"):
+        assert client.get(f"{path}?token=secret").status_code == 404
+
+
+def test_a_shrunk_image_is_shown_from_its_file_while_that_is_the_same_picture(tmp_path):
+    files = [tmp_path / "photos" / name / "0.png" for name in "ab"]
+    for file in files:
+        file.parent.mkdir(parents=True)
+        Image.linear_gradient("L").save(file)
+    client = client_of(
+        make_run(tmp_path / "run", pack(tmp_path / "photos", tmp_path / "packed", short_side=64), noise=0)
+    )
+    Image.radial_gradient("L").save(files[0])
+    sizes = {Image.open(io.BytesIO(client.get(f"/image/{row}?token=secret").data)).size for row in (0, 1)}
+    assert sizes == {(64, 64), (256, 256)}
+
+
+def test_bad_requests_get_a_sentence_and_store_nothing(run, dataset):
+    client, key = client_of(run), dataset.keys[0].as_py()
+    for path, content, message in [
+        ("decide", {"labels": {key: "zebra"}}, "not a class"),
+        ("decide", {"labels": {key: None, "nope": None}}, "the run lacks"),
+        ("decide", {"labels": []}, "not valid"),
+        ("find", {"filters": {"given": "zebra"}, "limit": 1}, "nothing named"),
+        ("state", {"rows": [44]}, "Reload"),
+    ]:
+        answer = client.post(f"/api/{path}?token=secret", json=content)
+        assert answer.status_code == 400 and message in answer.json["error"]
+    assert not decisions_path(run).exists()
+
+
+def test_two_servers_on_one_run_lose_nothing_and_share_the_history(run):
+    reviews = [Review(run, refit=None) for _ in range(2)]
+    keys = [card["key"] for card in cards(reviews[0], split="train")]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda place: reviews[place % 2].decide(Change(labels={keys[place]: None})), range(40)))
+    assert exported_changes(run) == dict.fromkeys(keys)
+    reviews[0].decide(Change(labels={keys[0]: FORMULA}, withdrawn=keys[1:]))
+    assert reviews[1].state([])["status"]["dropped"] == 0
+    assert Review(run, refit=None).step("undo")["count"] == 40
+    assert exported_changes(run) == dict.fromkeys(keys)
+    assert {json.loads(line)["format_version"] for line in decisions_path(run).read_text().splitlines()} == {
+        2
+    }
+
+
+def test_a_refit_reorders_what_is_left_and_keeps_the_original(run, dataset, tmp_path):
+    other = read_parquet(make_run(tmp_path / "other", dataset, seed=1).labels)
+    trusted = {}
+    review = Review(run, refit=lambda _, decided: trusted.update(decided) or other)
+    first, second, spare = cards(review, verdict="flagged")[:3]
+    ids = review.gallery.labels.sample_id
+    add_copies(run, dataset, [("copies", [int(ids[spare["row"]]), int(ids[first["row"]])])])
+    review, before = Review(run, refit=review._refit), run.labels.read_bytes()
+    review.decide(Change(labels={first["key"]: first["given"], second["key"]: None, spare["key"]: None}))
+    review.refit()
+    assert trusted == {first["key"]: first["given"], second["key"]: None}
+    assert run.labels.read_bytes() == before
+
+    settled = {first["key"], second["key"], spare["key"]}
+    rows = other.sort_by("clean_probability").to_pylist()
+    left = [row["key"] for row in rows if row["verdict"] != "clean" and row["key"] not in settled]
+    review = Review(run, refit=None)
+    assert [card["key"] for card in cards(review, verdict="flagged", decision="undecided")] == left
+    assert exported_changes(run, apply="all").keys() == {*left, second["key"], spare["key"]}
+    review.step("undo")
+    assert cards(review, name=second["key"])[0] == second
+
+
+def test_the_check_counts_only_answers_drawn_by_chance_and_is_exact_when_all_are_in(run):
+    review = Review(run, refit=None)
+    asked = cards(review, check=100)
+    answers = {card["key"]: None if place % 4 == 0 else card["given"] for place, card in enumerate(asked)}
+    review.decide(Change(labels={key: label for key, label in answers.items() if key != asked[3]["key"]}))
+    assert review.state([])["status"]["check"] == {"answers": 3, "next": 40}
+    review.decide(Change(labels=answers))
+    check = review.state([])["status"]["check"]
+    assert check["rate"] == pytest.approx({"rate": 0.25, "low": 0.25, "high": 0.25})
+    assert check["remaining"]["high"] == 0
+
+
+@pytest.mark.parametrize("missed", [0, 0.1])
+def test_the_interval_covers_the_truth_even_if_the_audit_misses_errors(missed):
+    generator = np.random.default_rng(0)
+    chance = generator.beta(0.1, 0.6, 3000)
+    wrong = generator.random(3000) < np.maximum(chance, missed)
+    covered = 0
+    for trial in range(200):
+        check = GuidedCheck(chance, str(trial))
+        estimate = check.estimate(wrong[check.order[:100]].astype(float))
+        covered += estimate.low <= wrong.mean() <= estimate.high
+    assert covered >= 180

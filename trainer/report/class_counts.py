@@ -1,0 +1,39 @@
+"""Where the wrong labels are: in which classes, and between which pairs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from winnow.trainer.runs.label_table import LabelTable
+
+MAX_TABLE_ROWS = 200
+
+
+@dataclass(frozen=True)
+class ClassCount:
+    label: int
+    samples: int
+    flagged: int
+
+
+@dataclass(frozen=True)
+class Confusion:
+    given: int
+    suggested: int
+    count: int
+
+
+def class_counts(labels: LabelTable) -> list[ClassCount]:
+    """Every class with a flagged label, those with the most first."""
+    samples = np.bincount(labels.given[labels.is_training])
+    flagged = np.bincount(labels.given[labels.flagged & labels.is_training], minlength=len(samples))
+    order = np.lexsort((samples, -flagged))[: np.count_nonzero(flagged)]
+    return [ClassCount(int(label), int(samples[label]), int(flagged[label])) for label in order]
+
+
+def confusions(labels: LabelTable) -> list[Confusion]:
+    classes = len(labels.info.classes)
+    codes = labels.given.astype(np.int64) * classes + labels.suggested
+    pairs, counts = np.unique(codes[labels.mislabeled & labels.is_training], return_counts=True)
+    commonest = np.argsort(-counts, kind="stable")[:MAX_TABLE_ROWS]
+    return [Confusion(*divmod(int(pairs[row]), classes), int(counts[row])) for row in commonest]
