@@ -1,22 +1,40 @@
 """Any image that Pillow reads, turned into one that every decoder shows the same."""
 
 import io
+import math
 import os
-from functools import cache, lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import cykooz_resizer as resizer
-import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, JpegImagePlugin, UnidentifiedImageError
 
-from winnow.data_pipelines.jpeg_segments import is_well_formed
+from winnow.data_pipelines.budget import Budget
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.formats import readable_formats
+from winnow.data_pipelines.jpeg_segments import END_OF_IMAGE, has_every_scan, is_well_formed, padded_endings
+from winnow.data_pipelines.pixel_scale import (
+    PixelScale,
+    decode_array,
+    deep_values,
+    is_deep,
+    nominal_scale,
+    value_range,
+)
 
 MAX_PIXELS = 150_000_000
+NOT_AN_IMAGE = ("not an image", "HTML or XML, not an image", "empty file")
 
 _TOO_LARGE = f"larger than the limit of {MAX_PIXELS:,} pixels"
 _SHRUNK_QUALITY = 90
 _FULL_SIZE_QUALITY = 95
 _SMALL_SIDE = 128  # below this, halving the colour resolution loses real detail
+_DECODED_PIXELS = Budget(64_000_000)  # across threads
+_UNCOUNTED_PIXELS = 1_000_000
+_STRIP_PIXELS = 4_000_000
 _PNG_DEPTH_AT = 24
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _UPRIGHTING = {
@@ -39,18 +57,49 @@ class PreparedImage(NamedTuple):
     width: int
     height: int
     shrunk: bool
+    is_deep: bool = False  # it came with more than eight bits
 
 
-def prepare_image(content: bytes, short_side: int, *, jpeg_only: bool = True) -> PreparedImage:
+ScaleSource = Callable[[], PixelScale | None]
+
+
+def prepare_image(
+    content: bytes, short_side: int, *, jpeg_only: bool = True, scale: ScaleSource = lambda: None
+) -> PreparedImage:
     """Decode an image fully, and return it as an upright RGB JPEG no larger than `short_side` (0: any size).
 
     `content` itself is returned if it needs no change. Without `jpeg_only`, so is a plain PNG or WebP.
+    `scale` is called only for an image of more than eight bits.
     """
+    with _as_unusable(content):
+        if (values := decode_array(content)) is not None:
+            return _prepare_deep(values, scale(), short_side, orientation=1)
+        try:
+            return _prepare(content, short_side, jpeg_only, scale)
+        except OSError:
+            if not _lacks_only_its_end(content):
+                raise
+        return _prepare(content + END_OF_IMAGE, short_side, jpeg_only, scale)
+
+
+def deep_range(content: bytes) -> tuple[float, float] | None:
+    """The range of an image's values, if it has more than eight bits."""
+    with _as_unusable(content):
+        if (values := decode_array(content)) is not None:
+            return value_range(values)
+        if not is_deep(image := _open(content)):
+            return None
+        with _room_for(image.size):
+            return value_range(deep_values(image, content))
+
+
+@contextmanager
+def _as_unusable(content: bytes) -> Iterator[None]:
     if not content:
         raise UnusableImage("empty file")
     try:
-        return _prepare(content, short_side, jpeg_only)
-    except (UnusableImage, MemoryError):
+        yield
+    except (UnusableImage, MemoryError, WinnowError):
         raise
     except UnidentifiedImageError as error:
         is_page = content.lstrip().startswith(b"<")
@@ -61,47 +110,91 @@ def prepare_image(content: bytes, short_side: int, *, jpeg_only: bool = True) ->
         raise UnusableImage(f"damaged image: {error}") from error
 
 
-def looks_like_image(file: str) -> bool:
-    """Whether a file begins as an image does."""
-    try:
-        with Image.open(file, formats=_formats()):
-            return True
-    except Exception as error:
-        return isinstance(error, Image.DecompressionBombError)
-
-
-@cache
-def _formats() -> list[str]:
-    Image.init()
-    # Pillow shows EPS by running it in Ghostscript, which scraped files must not reach.
-    return sorted(set(Image.ID) - {"EPS"}, key=lambda name: (name != "JPEG", Image.ID.index(name)))
-
-
-def _prepare(content: bytes, short_side: int, jpeg_only: bool) -> PreparedImage:
-    image = Image.open(io.BytesIO(content), formats=_formats())
-    width, height = image.size
-    if width * height > MAX_PIXELS:
+def _open(content: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(content), formats=readable_formats())
+    if math.prod(image.size) > MAX_PIXELS:
         raise UnusableImage(_TOO_LARGE)
-    shrunk = 0 < short_side < min(width, height)
-    if not shrunk and _is_portable(image, content, jpeg_only):
-        # At an eighth of the size, a JPEG decoder still reads and checks every coefficient.
-        image.draft(None, (1, 1))
-        image.load()
-        return PreparedImage(content, width, height, shrunk=False)
+    return image
 
-    scale = short_side / min(width, height) if shrunk else 1
-    drafted = image.draft(None, (round(width * scale), round(height * scale)))
-    image.load()
-    if not drafted:
-        width, height = image.size  # loading turns a TIFF upright
-    size = (round(width * scale), round(height * scale))
-    pixels = _to_rgb(image)
+
+def _room_for(size: tuple[int, int]) -> AbstractContextManager[None]:
+    pixels = math.prod(size)
+    return _DECODED_PIXELS.share(pixels) if pixels > _UNCOUNTED_PIXELS else nullcontext()
+
+
+def _lacks_only_its_end(content: bytes) -> bool:
+    """A decoder fills a cut JPEG with grey once it is given an end marker, so that alone proves nothing."""
+    if not content.startswith(b"\xff\xd8") or not has_every_scan(content):
+        return False
+    images = (_open(content + ending) for ending in padded_endings())
+    with _room_for(_open(content).size):
+        return len({hash(image.tobytes()) for image in images}) == 1
+
+
+def _prepare(content: bytes, short_side: int, jpeg_only: bool, scale: ScaleSource) -> PreparedImage:
+    image = _open(content)
+    size = image.size
+    if is_deep(image):
+        measured = scale()  # before taking room, which measuring needs too
+        with _room_for(size), closing(image):
+            return _prepare_deep(deep_values(image, content), measured, short_side, _orientation(image))
+    shrunk = 0 < short_side < min(size)
+    # Reading a PNG's EXIF decodes it, so any format but JPEG needs its room from the start.
+    is_draftable = image.format in ("JPEG", "MPO") and not image.info.get("progressive")
+    with nullcontext() if is_draftable else _room_for(size), closing(image):
+        if not shrunk and _is_portable(image, content, jpeg_only):
+            # At an eighth of the size, a JPEG decoder still reads and checks every coefficient.
+            image.draft(None, (1, 1))
+            image.load()
+            return PreparedImage(content, *size, shrunk=False)
+        drafted = image.draft(None, _shrunk_size(size, short_side))
+        with _room_for(image.size) if is_draftable else nullcontext():
+            image.load()
+            # Loading turns a TIFF upright.
+            size, extent = (size, drafted[1][2:]) if drafted else (image.size, image.size)
+            return _convert(image, size, extent, short_side, _orientation(image))
+
+
+def _prepare_deep(
+    values: NDArray[Any], scale: PixelScale | None, short_side: int, orientation: int
+) -> PreparedImage:
+    image = (scale or nominal_scale(values)).apply(values)
+    return _convert(image, image.size, image.size, short_side, orientation)._replace(is_deep=True)
+
+
+def _shrunk_size(size: tuple[int, int], short_side: int) -> tuple[int, int]:
+    factor = short_side / min(size) if 0 < short_side < min(size) else 1
+    return round(size[0] * factor), round(size[1] * factor)
+
+
+def _convert(
+    image: Image.Image,
+    full_size: tuple[int, int],
+    extent: tuple[float, float],
+    short_side: int,
+    orientation: int,
+) -> PreparedImage:
+    size = _shrunk_size(full_size, short_side)
+    shrunk = size != full_size
+    # Averaging blocks first changes little, so long as the filter is left a factor of two.
+    block = min(image.size) // min(size) // 2 if math.prod(image.size) > 4 * _STRIP_PIXELS else 1
+    pixels = _to_rgb(image) if block < 2 else _reduced_rgb(image, block)
     if shrunk:
-        pixels = _resize(pixels, size, drafted[1][2:] if drafted else pixels.size)
-    if (turn := _UPRIGHTING.get(_orientation(image))) is not None:
+        pixels = _resize(pixels, size, extent if block < 2 else (extent[0] / block, extent[1] / block))
+    if (turn := _UPRIGHTING.get(orientation)) is not None:
         pixels = pixels.transpose(turn)
-    is_photograph = shrunk and short_side >= _SMALL_SIDE and image.format in ("JPEG", "MPO")
+    is_photograph = shrunk and short_side >= _SMALL_SIDE and image.format in ("JPEG", "MPO", "HEIF")
     return PreparedImage(_encode(pixels, is_photograph), *pixels.size, shrunk)
+
+
+def _reduced_rgb(image: Image.Image, block: int) -> Image.Image:
+    """Strip by strip, so that a huge image is never copied whole."""
+    reduced = Image.new("RGB", (math.ceil(image.width / block), math.ceil(image.height / block)))
+    rows = block * max(1, _STRIP_PIXELS // image.width // block)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        reduced.paste(_to_rgb(strip).reduce(block), (0, top // block))
+    return reduced
 
 
 def _resize(pixels: Image.Image, size: tuple[int, int], extent: tuple[float, float]) -> Image.Image:
@@ -162,8 +255,6 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):
-        return _deep_grey_to_8_bits(image).convert("RGB")
     transform = _colour_transform(image)
     if image.has_transparency_data:
         on_white = Image.new("RGBA", image.size, "white")
@@ -172,16 +263,6 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if transform is not None and transform.input_mode == image.mode:
         return transform.apply(image)
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _deep_grey_to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    brightest = float(values.max())
-    # 32-bit formats state no range, so take the smallest usual one that holds the values.
-    whites = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
-    white = next((white for white in whites if brightest <= white), brightest)
-    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 
 def _colour_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:

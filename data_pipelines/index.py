@@ -15,6 +15,7 @@ from upath import UPath
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.pixel_scale import PixelScale
 from winnow.data_pipelines.storage import Location, exists, locate, read_file
 from winnow.data_pipelines.tables import has_checksum, parse_parquet, read_parquet
 
@@ -68,6 +69,7 @@ class Manifest(BaseModel):
     root: str | None = None  # the folder that the training keys are relative to
     source_fingerprint: str = ""  # of the listing and options that `pack` was given
     unlabelled: str | None = None  # the label that the UNLABELLED images came with; not among `classes`
+    pixel_scale: PixelScale | None = None  # set only if some image came with more than eight bits
     columns: list[str] = []  # those of COLUMNS_FILE
 
 

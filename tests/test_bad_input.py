@@ -48,7 +48,7 @@ def relabelled(data, table):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("key,path,label\nk,cat/0.jpg,a\nk,dog/1.jpg,a\n", "'k' names cat/0.jpg in row 2 and dog/1.jpg"),
+        ("key,path,label\nk,cat/0.jpg,a\nk,dog/1.jpg,a\n", "'k' names .*0.jpg in row 2 and .*dog/1.jpg"),
         ("key,path,label\nj,cat/0.jpg,a\nk,cat/0.jpg,b\n", "'a' in row 2 and 'b' in row 3"),
         (TWO + "cat//0.jpg,b\n", "'a' in row 2 and 'b' in row 4"),
         (TWO + "HERE/cat/0.jpg,b\n", "'a' in row 2 and 'b' in row 4"),

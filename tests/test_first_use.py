@@ -55,7 +55,7 @@ def test_the_shards_labels_follow_the_index_when_a_class_has_no_readable_image(t
         Image.new("RGB", (8, 8), (20 * number, 0, 0)).save(tmp_path / f"{number}.jpg")
     (tmp_path / "3.jpg").write_text("<html>")
     (tmp_path / "labels.csv").write_text("path,label\n" + "".join(f"{n}.jpg,{n}\n" for n in range(12)))
-    dataset = pack(tmp_path / "labels.csv", tmp_path / "packed")
+    dataset = pack(tmp_path / "labels.csv", tmp_path / "packed", allow_losses=True)
     with tarfile.open(dataset.shard_path(0).path) as shard:
         stored = [int(shard.extractfile(member).read()) for member in shard if member.name.endswith(".cls")]
     assert stored == dataset.samples().label.tolist() and sorted(stored) == list(range(11))

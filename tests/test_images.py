@@ -4,10 +4,11 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
-from tests.miniatures import encode
+from tests.miniatures import encode, pixels
 from tests.servers import library
 from winnow.data_pipelines.images import UnusableImage, prepare_image
 
@@ -39,6 +40,13 @@ def swapped_primaries():
     return profile.replace("sRGB".encode("utf-16-be"), "odd!".encode("utf-16-be"))
 
 
+def heic(image):
+    pillow_heif.from_pillow(image).save(buffer := io.BytesIO(), quality=90, chroma=444)
+    return buffer.getvalue()
+
+
+LARGE_TEXT = PngImagePlugin.PngInfo()
+LARGE_TEXT.add_text("XML:com.adobe.xmp", " " * 2_000_000, zip=True)
 RGB = quadrants()
 GREY = RGB.convert("L")
 DEEP = np.asarray(GREY).astype(np.uint16) * 257
@@ -50,6 +58,11 @@ KINDS = {
     "progressive": (encode(RGB, progressive=True), RGB),
     "jpeg without YCbCr": (encode(RGB, keep_rgb=True), RGB),
     "jpeg with a trailer": (encode(RGB) + b"<!-- served in 2 ms -->", RGB),
+    "jpeg without its end": (encode(RGB)[:-2], RGB),
+    "progressive without its end": (encode(RGB, progressive=True)[:-2], RGB),
+    "large profile": (encode(RGB, "PNG", icc_profile=bytes(2_000_000)), RGB),
+    "large text": (encode(RGB, "PNG", pnginfo=LARGE_TEXT), RGB),
+    "heic": (heic(RGB), RGB),
     "webcam frame": (re.sub(rb"(?s)\xff\xc4.*(?=\xff\xda)", b"", encode(RGB)), RGB),
     "restart markers": (encode(RGB, restart_marker_blocks=2), RGB),
     "damaged exif": (encode(RGB, exif=b"Exif\0\0nonsense"), RGB),
@@ -105,13 +118,27 @@ def test_all_eight_orientations_come_out_upright(format, short_side):
 
 @pytest.mark.parametrize("kind", ["jpeg", "progressive", "restart markers"])
 def test_a_clean_jpeg_is_kept_byte_for_byte(kind):
-    assert prepare_image(KINDS[kind][0], 64) == (KINDS[kind][0], 96, 64, False)
+    assert prepare_image(KINDS[kind][0], 64) == (KINDS[kind][0], 96, 64, False, False)
 
 
 def test_a_huge_photograph_is_shrunk():
     prepared = prepare_image(encode(quadrants((8001, 1203))), 100)
     assert (prepared.width, prepared.height) == (665, 100)
     assert distance(shown(prepared.content), quadrants((665, 100))) < 3
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 1}])
+def test_a_cut_jpeg_is_never_taken_for_one_without_its_end(options):
+    whole = encode(Image.fromarray(pixels(0, size=(32, 32))), **options)
+    assert distance(shown(prepare_image(whole[:-2], 0).content), shown(whole)) == 0
+    for length in range(whole.index(b"\xff\xda"), len(whole) - 3):
+        with pytest.raises(UnusableImage):
+            prepare_image(whole[:length], 0)
+
+
+def test_a_huge_drawing_is_shrunk_in_strips():
+    prepared = prepare_image(encode(RGB.quantize().resize((5001, 3403)), "BMP"), 100)
+    assert distance(shown(prepared.content), quadrants((147, 100))) < 3
 
 
 def png_claiming(width, height):

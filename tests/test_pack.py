@@ -90,7 +90,7 @@ def test_the_short_side_is_recorded_only_if_it_shrank_something(tmp_path, source
 
 def test_packing_again_reads_no_image(tmp_path, source, monkeypatch):
     first = pack(source, tmp_path / "out")
-    monkeypatch.setattr(packing, "_in_threads", None)
+    monkeypatch.setattr("winnow.data_pipelines.packing.shard_writer._read", None)
     assert pack(source, tmp_path / "out").manifest == first.manifest
 
 

@@ -1,6 +1,7 @@
 """From the labels that a source spells to numbered classes."""
 
 import re
+from collections import Counter
 from decimal import Decimal
 
 import numpy as np
@@ -27,7 +28,7 @@ class Labels:
         self.splits: set[Split | None] = set()
         self._numbers: dict[str, int] = {}
         self._first_use: dict[str, str] = {}
-        self._trained: set[str] = set()
+        self.trained: Counter[str] = Counter()
 
     def number(self, entry: Entry, source: Source) -> tuple[int, int]:
         """Provisional numbers for an entry's label and truth."""
@@ -41,7 +42,7 @@ class Labels:
                 )
             self._first_use[entry.label] = place
         if entry.split == "train":
-            self._trained.add(entry.label)
+            self.trained[entry.label] += 1
         truth = self._provisional(entry.truth) if isinstance(entry.truth, str) else entry.truth
         return self._provisional(entry.label), truth
 
@@ -56,7 +57,7 @@ class Labels:
         meanings = {_meaning(name): name for name in self._first_use}
         if asked is None:
             negative = [number for number in meanings if isinstance(number, Decimal) and number < 0]
-            is_marker = negative == [-1] and len(self._trained - {meanings[negative[0]]}) >= 2
+            is_marker = negative == [-1] and len(self.trained.keys() - {meanings[negative[0]]}) >= 2
             return meanings[negative[0]] if is_marker else None
         if asked and _meaning(class_name(asked)) not in meanings:
             raise WinnowError(
@@ -66,10 +67,11 @@ class Labels:
         return meanings[_meaning(class_name(asked))] if asked else None
 
     def classes(self, main: Source, unlabelled: str | None) -> list[str]:
-        trained = self._trained - {unlabelled}
+        trained = self.trained.keys() - {unlabelled}
         are_numbers = all(name.isdecimal() for name in trained)
+        places = {name: place for place, name in enumerate(main.order)}
         classes = [name for name in main.classes if name != unlabelled] or sorted(
-            trained, key=lambda name: (int(name) if are_numbers else 0, name)
+            trained, key=lambda name: (places.get(name, len(places)), int(name) if are_numbers else 0, name)
         )
         self._refuse_two_spellings()
         if len(classes) < 2:

@@ -1,13 +1,11 @@
 """Telling whether a source is still the one that was packed, at the least cost."""
 
-import os
-from pathlib import Path
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
 from winnow.data_pipelines.packing.listing import Sources, chosen_entries, regular_file_status
-from winnow.data_pipelines.sources.base import Spool
+from winnow.data_pipelines.sources.base import NO_SPOOL, WHOLE_FILE
 from winnow.data_pipelines.storage import locate, with_retries
 
 
@@ -20,7 +18,6 @@ class SourceStamp(NamedTuple):
 
 def stamp_sources(sources: Sources, options: object) -> SourceStamp:
     listing = times = 0
-    unused_spool = Spool(Path(os.devnull))
 
     def add(description: object, modified: object) -> None:
         nonlocal listing, times
@@ -34,7 +31,12 @@ def stamp_sources(sources: Sources, options: object) -> SourceStamp:
         for archive in map(locate, source.archives):
             status = with_retries(archive, archive.stat)
             add((role, str(archive), status.st_size), status.st_mtime)
-        for entry in () if source.archives else chosen_entries(sources, role, unused_spool):
-            if not entry.problem and not isinstance(found := regular_file_status(entry.file), str):
-                add((entry.key, entry.split, entry.label, entry.truth, found.st_size), found.st_mtime_ns)
+        for entry in () if source.archives else chosen_entries(sources, role, NO_SPOOL):
+            if entry.problem:
+                continue
+            described = entry.key, entry.split, entry.label, entry.truth
+            if entry.offset != WHOLE_FILE:  # an image in memory, whose offset is its digest here
+                add((*described, entry.offset), None)
+            elif not isinstance(found := regular_file_status(entry.file), str):
+                add((*described, found.st_size), found.st_mtime_ns)
     return SourceStamp(f"{listing:x}", f"{times:x}")

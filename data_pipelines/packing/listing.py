@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.index import SPLITS, UNLABELLED, Split
 from winnow.data_pipelines.packing.classes import Labels
+from winnow.data_pipelines.packing.losses import Loss, refuse_heavy_losses
 from winnow.data_pipelines.sources.base import WHOLE_FILE, Entry, Source, Spool, printable
 from winnow.data_pipelines.sources.detect import EXPECTED
 from winnow.data_pipelines.tables import stack_tables
@@ -42,6 +43,7 @@ class Listing:
     classes: list[str]
     root: str | None
     rejected: list[tuple[str, str]]
+    losses: list[Loss]
     unlabelled: str | None  # the label that the UNLABELLED rows came with
     columns: pa.Table | None
 
@@ -65,11 +67,12 @@ def regular_file_status(file: str) -> os.stat_result | str:
     return status if stat.S_ISREG(status.st_mode) else f"not a file: {file}"
 
 
-def list_sources(sources: Sources, spool: Spool, unlabelled: str | None) -> Listing:
-    """`unlabelled` is as `pack` takes it."""
+def list_sources(sources: Sources, spool: Spool, unlabelled: str | None, allow_losses: bool) -> Listing:
+    """The last two are as `pack` takes them."""
     names = Labels()
     roots: set[str | None] = set()
     rejected: list[tuple[str, str]] = []
+    losses: list[Loss] = []
 
     def usable_rows(role: Split) -> Iterator[tuple[object, ...]]:
         for entry in chosen_entries(sources, role, spool):
@@ -79,6 +82,8 @@ def list_sources(sources: Sources, spool: Spool, unlabelled: str | None) -> List
                 size, problem = (0, status) if isinstance(status, str) else (status.st_size, "")
             if problem:
                 rejected.append((entry.key, printable(problem)))
+                if entry.split == "train" and entry.label and entry.key:
+                    losses.append(Loss(entry.label, *rejected[-1]))
                 continue
             if entry.split == "train" and len(roots) < 2 and not entry.key.startswith("/"):
                 whole = printable(entry.file)  # as the key is
@@ -97,6 +102,8 @@ def list_sources(sources: Sources, spool: Spool, unlabelled: str | None) -> List
         if role not in names.splits:
             raise no_images_error(source, role, rejected[rejected_before:])
 
+    if not allow_losses:
+        refuse_heavy_losses(sources["train"].name, losses, names.trained)
     unlabelled = names.unlabelled(unlabelled)
     classes = names.classes(sources["train"], unlabelled)
     table = names.renumber(pa.Table.from_batches(batches), classes, unlabelled)
@@ -108,8 +115,9 @@ def list_sources(sources: Sources, spool: Spool, unlabelled: str | None) -> List
         classes=classes,
         root=roots.pop() if len(roots) == 1 else None,
         rejected=rejected,
+        losses=losses,
         unlabelled=unlabelled,
-        columns=stack_tables(spool.tables) if spool.tables else None,
+        columns=stack_tables(spool.tables) if any(table.num_columns for table in spool.tables) else None,
     )
 
 
@@ -117,6 +125,11 @@ def no_images_error(source: Source, split: Split, rejected: list[tuple[str, str]
     example = (
         f" {len(rejected):,} inputs were left out, such as {' ('.join(rejected[0])})." if rejected else ""
     )
+    reason = rejected[0][1] if rejected else ""
+    if reason.startswith("file not found"):
+        example += " Say where the images are with --images DIR."
+    elif reason == "not in a class folder":
+        example += " If the labels are in the files' names, as in cat.1.jpg, pack with --labels-from names."
     return WinnowError(f"{source.name} has no usable labelled images for '{split}'.{example} {EXPECTED}")
 
 

@@ -5,12 +5,12 @@ import os
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +20,6 @@ from xxhash import xxh3_64_hexdigest
 
 from winnow.data_pipelines.cores import usable_cores
 from winnow.data_pipelines.errors import WinnowError
-from winnow.data_pipelines.images import looks_like_image
 from winnow.data_pipelines.index import (
     COLUMNS_FILE,
     FORMAT_VERSION,
@@ -42,31 +41,27 @@ from winnow.data_pipelines.packing.folder import REJECTED_FILE, PackFolder, shar
 from winnow.data_pipelines.packing.listing import (
     Listing,
     Sources,
-    chosen_entries,
     list_sources,
     no_images_error,
 )
+from winnow.data_pipelines.packing.losses import Loss, refuse_copied_folder, refuse_heavy_losses
+from winnow.data_pipelines.packing.sameness import require_made_from
+from winnow.data_pipelines.packing.scaling import MeasuredScale
 from winnow.data_pipelines.packing.shard_writer import (
     Examined,
-    Row,
     build_shard,
     examine,
-    input_digest,
+    in_threads,
     relabelled,
 )
-from winnow.data_pipelines.prefetch import map_ahead
-from winnow.data_pipelines.sources.base import Columns, Source, Spool, some_of
-from winnow.data_pipelines.sources.detect import open_source
+from winnow.data_pipelines.sources.base import Hints, LabelsFrom, Source, Spool, some_of
+from winnow.data_pipelines.sources.detect import Data, images_folder, is_location, open_source
 from winnow.data_pipelines.storage import Location, locate, read_file, with_retries, write_file
 from winnow.data_pipelines.tables import write_csv, write_parquet
 
-T = TypeVar("T")
-
 SHARD_BYTES = 64 * 1024 * 1024
 SHARD_SAMPLES = 4096
-_ROWS_PER_TASK = 8
-_TASKS_AHEAD_PER_WORKER = 4
-# Each thread may hold one huge decoded image, and more than this only queue for the interpreter lock.
+# More threads than this only queue for the interpreter lock.
 _MAX_DEFAULT_WORKERS = 16
 
 log = logging.getLogger("winnow")
@@ -80,16 +75,27 @@ class _Part(NamedTuple):
     length: int
 
 
+class _Options(NamedTuple):
+    unlabelled: str | None
+    allow_losses: bool
+    short_side: int
+    workers: int
+
+
 def pack(
-    source: Location,
+    source: Data,
     out: Location,
     *,
-    test: Location | None = None,
-    val: Location | None = None,
-    trusted: Location | None = None,
+    test: Data | None = None,
+    val: Data | None = None,
+    trusted: Data | None = None,
+    images: Location | None = None,
     label_column: str | None = None,
     truth_column: str | None = None,
+    split_column: str | None = None,
+    labels_from: LabelsFrom | None = None,
     unlabelled: str | None = None,
+    allow_losses: bool = False,
     short_side: int = 256,
     workers: int | None = None,
 ) -> Dataset:
@@ -104,94 +110,65 @@ def pack(
         workers = min(usable_cores(), _MAX_DEFAULT_WORKERS)
     if workers < 1:
         raise WinnowError("--workers must be at least 1.")
-    sources: Sources = {"train": open_source(source, Columns(label_column, truth_column))}
-    extras: dict[Split, Location | None] = {"val": val, "test": test, "trusted": trusted}
-    for split, location in extras.items():
-        if location is not None:
-            sources[split] = open_source(location, Columns(label_column, truth_column, required=False))
+    if labels_from not in (None, *get_args(LabelsFrom)):
+        raise WinnowError(f"--labels-from is one of {', '.join(get_args(LabelsFrom))}.")
+    unlabelled = None if unlabelled is None else str(unlabelled)
+    given: dict[Split, Data] = {"train": source, "val": val, "test": test, "trusted": trusted}
+    hints = Hints(label_column, truth_column, split_column, images_folder(images), labels_from)
+    # The other options show in the listing. Stamps of 0.1.0 have the first three only.
+    stamped = (short_side, label_column, truth_column, *([] if unlabelled is None else [unlabelled]))
+
+    def opened(hints: Hints) -> tuple[Sources, SourceStamp]:
+        sources = {
+            role: open_source(data, replace(hints, role=role))
+            for role, data in given.items()
+            if data is not None or role == "train"
+        }
+        return sources, stamp_sources(sources, stamped)
 
     folder = PackFolder(out)
-    folder.refuse_other_files()
-    options = (short_side, label_column, truth_column, *([] if unlabelled is None else [unlabelled]))
-    stamp = stamp_sources(sources, options)
-    if not folder.is_finished():
-        with folder.locked():
-            if not folder.is_finished():
-                _pack(sources, stamp, folder, unlabelled, short_side, workers)
-    dataset = Dataset(out)
-    if _was_made_from(dataset, sources, stamp, workers):
+    try:
+        sources, stamp = opened(hints)
+        folder.refuse_other_files()
+        if not folder.is_finished():
+            with folder.locked():
+                if not folder.is_finished():
+                    _pack(sources, stamp, folder, _Options(unlabelled, allow_losses, short_side, workers))
+        return require_made_from(folder, sources, stamp, stamped, workers)
+    except WinnowError as error:
+        is_directed = (images, split_column, labels_from) != (None, None, None)
+        if is_directed or not is_location(source) or not folder.is_finished():
+            raise
+        # A data set stays valid when a later Winnow, or a new file, casts doubt on its source.
+        try:
+            dataset = require_made_from(folder, *opened(replace(hints, as_released=True)), stamped, workers)
+        except WinnowError:
+            raise error from error.__cause__
+        log.warning(
+            "%s is used as it was packed. Packed anew, %s would be read differently or refused: "
+            "try `winnow pack` with a new --out.",
+            *(out, source),
+        )
         return dataset
-    packed = set(dataset.keys.to_pylist())
-    known = packed | folder.rejected_keys()
-    sources = {role: _without_strays(each, known) for role, each in sources.items()}
-    trimmed = stamp_sources(sources, options)
-    if trimmed != stamp and _was_made_from(dataset, sources, trimmed, workers):
-        return dataset
-    raise WinnowError(
-        f"{out} was packed from another source or with other options, or {source} has changed since"
-        f"{_a_difference(sources, packed, known)}. "
-        f"Nothing was overwritten. Pack into a new folder, or delete {out} first."
-    )
 
 
-def _without_strays(source: Source, known: set[str]) -> Source:
-    """A new file that is no image would only be rejected, so it changes nothing."""
-    if source.archives:
-        return source
-    return replace(
-        source,
-        entries=lambda spool: (
-            entry for entry in source.entries(spool) if entry.key in known or looks_like_image(entry.file)
-        ),
-    )
-
-
-def _a_difference(sources: Sources, packed: set[str], known: set[str]) -> str:
-    if any(source.archives for source in sources.values()):
-        return ""
-    spool = Spool(Path(os.devnull))
-    keys = {entry.key for role in sources for entry in chosen_entries(sources, role, spool)}
-    for changed, how in ((keys - known, "new"), (packed - keys, "gone"), (known - keys, "gone")):
-        if changed:
-            return f" ({min(changed)} is {how})"
-    return ""
-
-
-def _was_made_from(dataset: Dataset, sources: Sources, stamp: SourceStamp, workers: int) -> bool:
-    recorded = dataset.manifest.source_fingerprint.split("-")
-    if recorded[0] != stamp.listing:
-        return False
-    if recorded[1] == stamp.times:
-        return True
-    log.info("The source's files have new dates. Checking that their content is the same.")
-    with tempfile.TemporaryDirectory() as scratch:
-        listing = list_sources(sources, Spool(Path(scratch, "spool")), dataset.manifest.unlabelled or "")
-        digests = np.fromiter(_in_threads(input_digest, listing.rows, workers), np.uint64)
-    return recorded[2] == fingerprint_rows(listing.classes, listing.rows, digests)
-
-
-def _pack(
-    sources: Sources,
-    stamp: SourceStamp,
-    folder: PackFolder,
-    unlabelled: str | None,
-    short_side: int,
-    workers: int,
-) -> None:
-    log.info("Packing %s into %s", sources["train"].name, folder.path)
+def _pack(sources: Sources, stamp: SourceStamp, folder: PackFolder, options: _Options) -> None:
+    main = sources["train"]
+    log.info("Packing %s into %s", main.name, folder.path)
     with tempfile.TemporaryDirectory() as elsewhere:
         scratch = folder.begin() or Path(elsewhere)
-        listing = list_sources(sources, Spool(scratch / "spool"), unlabelled)
+        listing = list_sources(sources, Spool(scratch / "spool"), options.unlabelled, options.allow_losses)
         for source in sources.values():
-            for guess in source.guesses:
+            for guess in sorted(source.guesses):
                 log.info(guess)
-        parts = list(_plan_shards(listing.rows, short_side))
-        attempt = xxh3_64_hexdigest(repr((stamp, parts)).encode())
-        outcomes = _write_shards(listing.rows, parts, attempt, folder, short_side, workers)
+        parts = list(_plan_shards(listing.rows, options.short_side))
+        attempt = xxh3_64_hexdigest(repr((FORMAT_VERSION, stamp, parts)).encode())
+        measured = MeasuredScale(listing.rows)
+        outcomes = _write_shards(listing.rows, parts, attempt, folder, options, measured)
+        scale = measured() if pc.any(outcomes["is_deep"]).as_py() else None
 
-    failed = outcomes["problem"].is_valid()
-    keys, problems = listing.rows["key"].filter(failed), outcomes["problem"].filter(failed)
-    undecodable = list(zip(keys.to_pylist(), problems.to_pylist(), strict=True))
+    failed = listing.rows.append_column("problem", outcomes["problem"]).filter(outcomes["problem"].is_valid())
+    undecodable = list(zip(failed["key"].to_pylist(), failed["problem"].to_pylist(), strict=True))
     rejected = sorted(listing.rejected + undecodable)
     write_csv(folder.path / REJECTED_FILE, ("key", "reason"), rejected)
 
@@ -200,22 +177,24 @@ def _pack(
     for split, source in sources.items():
         if split not in counts:
             raise no_images_error(source, split, undecodable)
+    _check_classes(listing, index, failed, main, options)
     first_labels = index["label"].to_numpy()
-    classes, index = _without_empty_classes(listing.classes, index, sources["train"], folder)
+    classes, index = _without_empty_classes(listing.classes, index, main, folder)
     _relabel_shards(index, first_labels, shard_names, folder)
     content = fingerprint_rows(listing.classes, listing.rows, outcomes["source_digest"].to_numpy())
     columns = _other_columns(listing, index["record"].to_numpy())
-    unlabelled_count = int(np.count_nonzero(first_labels == UNLABELLED))
+    unlabelled = int(np.count_nonzero(first_labels == UNLABELLED))
     manifest = Manifest(
-        format_version=FORMAT_VERSION if unlabelled_count else 1,
+        format_version=FORMAT_VERSION if unlabelled or scale else 1,
         classes=classes,
         shards=[_describe_shard(folder, name) for name in shard_names],
         samples=counts,
-        short_side=short_side if pc.any(outcomes["shrunk"]).as_py() else None,
+        short_side=options.short_side if pc.any(outcomes["shrunk"]).as_py() else None,
         fingerprint=fingerprint_rows(classes, index, index["digest"].to_numpy()),
         root=listing.root,
         source_fingerprint="-".join((*stamp, content)),
         unlabelled=listing.unlabelled,
+        pixel_scale=scale,
         columns=columns.column_names,
     )
     folder.remove_shards_except(set(shard_names))
@@ -224,11 +203,27 @@ def _pack(
         write_parquet(folder.path / COLUMNS_FILE, columns)
     write_file(folder.path / MANIFEST_FILE, manifest.model_dump_json(indent=2).encode())
     folder.end()
-    _report(manifest, unlabelled_count, rejected, folder)
+    _report(manifest, unlabelled, rejected, folder)
+
+
+def _check_classes(
+    listing: Listing, index: pa.Table, failed: pa.Table, main: Source, options: _Options
+) -> None:
+    classes = listing.classes
+    trained = index.filter((pc.field("split") == "train") & (pc.field("label") != UNLABELLED))
+    labels = trained["label"].to_numpy()
+    if not options.allow_losses:
+        lost = failed.filter((pc.field("split") == 0) & (pc.field("label") != UNLABELLED)).to_pylist()
+        losses = [loss for loss in listing.losses if loss.label != listing.unlabelled]
+        losses += (Loss(classes[row["label"]], row["key"], row["problem"]) for row in lost)
+        kept = np.bincount(labels, minlength=len(classes)).tolist()
+        refuse_heavy_losses(main.name, losses, dict(zip(classes, kept, strict=True)))
+    if main.is_inferred:
+        refuse_copied_folder(main.name, classes, labels, trained["digest"].to_numpy())
 
 
 def _other_columns(listing: Listing, records: np.ndarray) -> pa.Table:
-    if listing.columns is None or not listing.columns.num_columns:
+    if listing.columns is None:
         return pa.table({})
     return listing.columns.take(pa.array(records, mask=records < 0))
 
@@ -250,14 +245,19 @@ def _plan_shards(rows: pa.Table, short_side: int) -> Iterator[_Part]:
 
 
 def _write_shards(
-    rows: pa.Table, parts: list[_Part], attempt: str, folder: PackFolder, short_side: int, workers: int
+    rows: pa.Table,
+    parts: list[_Part],
+    attempt: str,
+    folder: PackFolder,
+    options: _Options,
+    scale: MeasuredScale,
 ) -> pa.Table:
     """Write the shards that an earlier try did not finish. Returns the outcome of every row."""
     folder.forget_other_attempts(attempt)
     done = {part: found for part in parts if (found := folder.recall(attempt, part.shard)) is not None}
     missing = [part for part in parts if part not in done]
     left = pa.concat_tables([rows.slice(0, 0), *(rows.slice(part.start, part.length) for part in missing)])
-    examined = _in_threads(lambda row: examine(row, short_side), left, workers)
+    examined = in_threads(lambda row: examine(row, options.short_side, scale), left, options.workers)
     progress = tqdm(
         desc="Packing",
         unit=" images",
@@ -279,18 +279,6 @@ def _write_shards(
             folder.remember(attempt, part.shard, done[part], len(tar))
             del tar  # or two shards would be in memory while the next is built
     return pa.concat_tables(done[part] for part in parts)
-
-
-def _in_threads(work: Callable[[Row], T], rows: pa.Table, workers: int) -> Generator[T, None, None]:
-    """`work` on each row, in order, running a bounded distance ahead of the caller.
-
-    Pillow releases the interpreter lock, and threads are safe to start from any script or torch process.
-    """
-    tasks = (batch.to_pylist() for batch in rows.to_batches(max_chunksize=_ROWS_PER_TASK))
-    depth = workers * _TASKS_AHEAD_PER_WORKER
-    with closing(map_ahead(lambda task: list(map(work, task)), tasks, depth, workers)) as results:
-        for result in results:
-            yield from result
 
 
 def _build_index(listing: Listing, parts: list[_Part], outcomes: pa.Table) -> tuple[pa.Table, list[str]]:
@@ -356,6 +344,10 @@ def _report(
         log.info(
             "The %s images labelled '%s' count as unlabelled. If that is a class, pack with --unlabelled ''.",
             *(f"{unlabelled:,}", manifest.unlabelled),
+        )
+    if manifest.pixel_scale:
+        log.info(
+            "Images of more than 8 bits are stored with %g as black and %g as white.", *manifest.pixel_scale
         )
     reasons = Counter(reason.partition(":")[0] for _, reason in rejected)
     if not reasons:

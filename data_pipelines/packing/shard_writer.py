@@ -3,20 +3,29 @@
 import io
 import os
 import tarfile
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
+from winnow.data_pipelines.budget import Budget
 from winnow.data_pipelines.errors import StorageError
-from winnow.data_pipelines.images import PreparedImage, UnusableImage, looks_like_image, prepare_image
+from winnow.data_pipelines.formats import FILE_TOO_LARGE, HEAD_BYTES, MAX_FILE_BYTES, begins_like_image
+from winnow.data_pipelines.images import PreparedImage, ScaleSource, UnusableImage, prepare_image
 from winnow.data_pipelines.index import image_digest
+from winnow.data_pipelines.pixel_scale import ARRAY_MARK
+from winnow.data_pipelines.prefetch import map_ahead
 from winnow.data_pipelines.sources.base import WHOLE_FILE, printable
 from winnow.data_pipelines.storage import locate, with_retries
 
 Row = dict[str, Any]  # of the listing
+T = TypeVar("T")
 
+_ROWS_PER_TASK = 8
+_TASKS_AHEAD_PER_WORKER = 4
 _LARGE_FILE = 32 * 1024 * 1024  # a stray video or archive must not be read into memory
+_LARGE_FILE_BYTES = Budget(512 * 1024 * 1024)  # across threads
 
 # What became of each row of the listing.
 OUTCOME_SCHEMA = pa.schema(
@@ -25,6 +34,7 @@ OUTCOME_SCHEMA = pa.schema(
         ("problem", pa.string()),  # null for an image that is used
         ("copied", pa.bool_()),  # into our shard, as against left in place
         ("shrunk", pa.bool_()),
+        ("is_deep", pa.bool_()),
         ("offset", pa.int64()),
         ("size", pa.int32()),
         ("digest", pa.uint64()),
@@ -41,14 +51,34 @@ class Examined(NamedTuple):
     copied: bool = False
 
 
+def in_threads(work: Callable[[Row], T], rows: pa.Table, workers: int) -> Generator[T, None, None]:
+    """`work` on each row, in order, running a bounded distance ahead of the caller.
+
+    Pillow releases the interpreter lock, and threads are safe to start from any script or torch process.
+    """
+    tasks = (batch.to_pylist() for batch in rows.to_batches(max_chunksize=_ROWS_PER_TASK))
+    depth = workers * _TASKS_AHEAD_PER_WORKER
+    with closing(map_ahead(lambda task: list(map(work, task)), tasks, depth, workers)) as results:
+        for result in results:
+            yield from result
+
+
 def read_input(row: Row) -> bytes:
     """A row's bytes. A file that we may not read is one bad input; a failing disk is not."""
     file, start, size = os.fsdecode(row["file"]), row["offset"], row["size"]
+    if size > _LARGE_FILE:
+        head = _read(file, max(start, 0), HEAD_BYTES)
+        if not begins_like_image(row["key"], head) and not head.startswith(ARRAY_MARK):
+            raise UnusableImage("not an image")
+        if size > MAX_FILE_BYTES:
+            raise UnusableImage(FILE_TOO_LARGE)
+    return _read(file, start, size)
+
+
+def _read(file: str, start: int, size: int) -> bytes:
     if not file.startswith("/"):
         path = locate(file)
         return with_retries(path, lambda: path.fs.cat_file(path.path, start=start, end=start + size))
-    if start == WHOLE_FILE and size > _LARGE_FILE and not looks_like_image(file):
-        raise UnusableImage("not an image")
     try:
         with open(file, "rb") as stream:  # noqa: PTH123 (a Path for each of a million files costs seconds)
             if start == WHOLE_FILE:
@@ -68,12 +98,21 @@ def input_digest(row: Row) -> int:
         return 0
 
 
-def examine(row: Row, short_side: int) -> Examined:
+def examine(row: Row, short_side: int, scale: ScaleSource) -> Examined:
+    if row["size"] <= _LARGE_FILE:
+        return _examine(row, short_side, scale)
+    with _LARGE_FILE_BYTES.share(row["size"]):
+        return _examine(row, short_side, scale)
+
+
+def _examine(row: Row, short_side: int, scale: ScaleSource) -> Examined:
     digest = 0
     try:
         content = read_input(row)
         digest = image_digest(content)
-        image = prepare_image(content, 0 if row["in_place"] else short_side, jpeg_only=not row["in_place"])
+        image = prepare_image(
+            content, 0 if row["in_place"] else short_side, jpeg_only=not row["in_place"], scale=scale
+        )
     except UnusableImage as error:
         return Examined(row, digest, printable(str(error)))
     return Examined(row, digest, image, copied=not row["in_place"] or image.content is not content)
@@ -97,6 +136,7 @@ def build_shard(examined: Iterable[Examined], first_number: int) -> tuple[bytes,
                 "source_digest": source_digest,
                 "copied": copied,
                 "shrunk": image.shrunk,
+                "is_deep": image.is_deep,
                 "offset": offset,
                 "size": len(image.content),
                 "digest": image_digest(image.content),

@@ -6,12 +6,15 @@ import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import pyarrow as pa
+from xxhash import xxh3_64_intdigest
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.index import TRUTH_UNKNOWN, Split
+
+LabelsFrom = Literal["folders", "files", "names"]
 
 WHOLE_FILE = -1
 SPLIT_NAMES: dict[str, Split] = {
@@ -63,6 +66,19 @@ class Spool:
         return sum(map(len, self.tables[:-1]))
 
 
+class _NoSpool(Spool):
+    """For a look at a source that packs nothing. An image's digest stands in for its offset."""
+
+    def keep(self, content: bytes) -> tuple[str, int, int]:
+        return os.devnull, xxh3_64_intdigest(content), len(content)
+
+    def keep_columns(self, table: pa.Table) -> int:
+        return 0
+
+
+NO_SPOOL = _NoSpool(Path(os.devnull))
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
@@ -70,15 +86,32 @@ class Source:
     classes: Sequence[str] = ()  # in their published order; otherwise the training labels are sorted
     archives: Sequence[str] = ()  # files that hold everything, so that a change shows without listing them
     guesses: set[str] = field(default_factory=set)  # made while listing, for `pack` to tell the user
+    order: Sequence[str] = ()  # like `classes`, but those without a training image are left out
+    is_inferred: bool = False  # folders were taken for classes on no one's word
 
 
 @dataclass(frozen=True)
-class Columns:
-    """The user's choice among a table's columns or a shard's JSON fields."""
+class Hints:
+    """What the user has said of a source. The first three name columns or JSON fields."""
 
     label: str | None = None
     truth: str | None = None
-    required: bool = True  # a test table often names its columns differently from the training table
+    split: str | None = None  # blank for none
+    images: Path | None = None
+    labels_from: LabelsFrom | None = None
+    role: Split = "train"  # what the source was given as
+    as_released: bool = False  # infer no more than 0.1.0 did
+
+
+Columns = Hints
+
+
+def named_split(name: str) -> Split | None:
+    """The one split that a file's or a folder's name speaks of, as in seg_train or testImages."""
+    splits = {SPLIT_NAMES.get(word.lower()) for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)} - {
+        None
+    }
+    return splits.pop() if len(splits) == 1 else None
 
 
 def class_name(text: str) -> str:

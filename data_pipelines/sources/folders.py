@@ -1,11 +1,12 @@
 """A folder of class folders, with or without train/, val/, test/ and trusted/ above them."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from winnow.data_pipelines.errors import WinnowError
-from winnow.data_pipelines.images import looks_like_image
+from winnow.data_pipelines.formats import has_image_suffix, looks_like_image
 from winnow.data_pipelines.index import INDEX_FILE, MANIFEST_FILE, PROGRESS_FOLDER, Split
 from winnow.data_pipelines.sources.base import SPLIT_NAMES, Entry, Source, class_name, printable
 from winnow.data_pipelines.storage import Location, is_local, locate
@@ -20,13 +21,13 @@ _OUR_FOLDERS = (
     {"run.json", ".lock"},
     {"dataset", ".lock"},  # a run that is still packing
 )
+_MAX_WAYS_TO_A_FOLDER = 16
 
 
 def read(source: Path, splits: dict[str, Split] = SPLIT_NAMES) -> Source:
     def entries() -> Iterator[Entry]:
         files, folders = children(source)
         if not _has_split_folders(folders):
-            _refuse_unnamed_splits(source, folders)
             yield from _class_entries(source, "", None)
             return
         yield from _left_out(_keyed(files, ""), "not in a class folder")
@@ -39,6 +40,16 @@ def read(source: Path, splits: dict[str, Split] = SPLIT_NAMES) -> Source:
                 )
 
     return Source(str(source), lambda _: entries())
+
+
+def class_folders(source: Path) -> list[Path]:
+    """The folders that `read` takes for the training classes."""
+    folders = children(source)[1]
+    if _has_split_folders(folders):
+        named = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
+        trained = [folder for folder in named if SPLIT_NAMES[folder.name.lower()] == "train"]
+        folders = children((trained or named)[0])[1]
+    return list(filter(holds_images_at_any_depth, folders))
 
 
 def list_images(location: Location) -> Iterable[tuple[str, Path]]:
@@ -77,15 +88,30 @@ def children(folder: Path) -> tuple[list[str], list[Path]]:
     return files, folders
 
 
-def walk(folder: Path, prefix: str = "", above: frozenset[Path] = frozenset()) -> Iterator[tuple[str, str]]:
-    """The key and path of every file under a folder. Links are followed, unless they lead back up."""
-    real = folder.resolve()
-    if real in above or real in folder.parents:
-        return
-    files, folders = children(folder)
-    yield from _keyed(files, prefix)
-    for subfolder in folders:
-        yield from walk(subfolder, f"{prefix}{subfolder.name}/", above | {real})
+def walk_folders(top: Path, prefix: str = "") -> Iterator[tuple[str, list[str]]]:
+    """Each folder's place under `top`, and its files. Links are followed, unless they lead back up."""
+    visits: Counter[Path] = Counter()
+    pending = [(top, prefix, frozenset[Path]())]
+    while pending:
+        folder, place, above = pending.pop()
+        real = folder.resolve()
+        if real in above or real in folder.parents:
+            continue
+        visits[real] += 1
+        if visits[real] > _MAX_WAYS_TO_A_FOLDER:  # nested links multiply
+            raise WinnowError(
+                f"Symbolic links under {top} lead to {real} in more than {_MAX_WAYS_TO_A_FOLDER} ways. "
+                "Remove the links that repeat it."
+            )
+        files, folders = children(folder)
+        yield place, files
+        pending += ((each, f"{place}{each.name}/", above | {real}) for each in reversed(folders))
+
+
+def walk(folder: Path, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """The key and path of every file under a folder."""
+    for place, files in walk_folders(folder, prefix):
+        yield from _keyed(files, place)
 
 
 def _keyed(files: list[str], prefix: str) -> Iterator[tuple[str, str]]:
@@ -100,23 +126,8 @@ def holds_images_at_any_depth(folder: Path) -> bool:
     return any(looks_like_image(file) for _, file in walk(folder))
 
 
-def _holds_images(folder: Path) -> bool:
+def holds_images(folder: Path) -> bool:
     return any(map(looks_like_image, children(folder)[0]))
-
-
-def _refuse_unnamed_splits(source: Path, folders: list[Path]) -> None:
-    """Folders that hold only subfolders of the same names are splits, and no classes."""
-    if any(map(_holds_images, folders)):
-        return
-    folders = list(filter(holds_images_at_any_depth, folders))
-    names = [{subfolder.name for subfolder in children(folder)[1]} for folder in folders]
-    most = max(names, key=len, default=set())
-    if len(names) > 1 and all(len(some) > 1 and some <= most for some in names):
-        raise WinnowError(
-            f"{source}: {folders[0].name}/ and {folders[1].name}/ hold only subfolders of the same names "
-            f"({', '.join(sorted(most)[:3])}), so they look like splits. Rename them train/ and test/, or "
-            "run `winnow pack TRAIN_FOLDER --test TEST_FOLDER`. If they are classes, use a table."
-        )
 
 
 def _has_split_folders(folders: list[Path]) -> bool:
@@ -124,7 +135,7 @@ def _has_split_folders(folders: list[Path]) -> bool:
     others = [folder for folder in folders if folder not in named]
     # Beside bus/ and car/, a train/ full of images is a class.
     return any(
-        children(folder)[1] and not (_holds_images(folder) and any(map(_holds_images, others)))
+        children(folder)[1] and not (holds_images(folder) and any(map(holds_images, others)))
         for folder in named
     )
 
@@ -134,8 +145,12 @@ def _class_entries(parent: Path, prefix: str, split: Split | None) -> Iterator[E
     yield from _left_out(_keyed(files, prefix), "not in a class folder")
     for folder in folders:
         inside = list(walk(folder, f"{prefix}{folder.name}/"))
+        label = class_name(printable(folder.name))
         if any(looks_like_image(file) for _, file in inside):
-            label = class_name(printable(folder.name))
             yield from (Entry(key, label, split, file) for key, file in inside)
-        else:
-            yield from _left_out(inside, "not an image, in a folder that holds none")
+            continue
+        for key, _ in inside:  # with their label if they were meant as images, so that the loss is counted
+            lost = label if has_image_suffix(key) else ""
+            yield Entry(
+                key, lost, split, problem="not an image, in a folder that holds none that can be read"
+            )

@@ -1,6 +1,7 @@
 """Other people's WebDataset shards. Plain tars are indexed in place; compressed ones are repacked."""
 
 import gzip
+import io
 import json
 import lzma
 import os
@@ -16,22 +17,26 @@ from PIL import Image
 from upath import UPath
 
 from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.formats import FILE_TOO_LARGE, HEAD_BYTES, MAX_FILE_BYTES, begins_like_image
 from winnow.data_pipelines.index import TRUTH_UNKNOWN, Split
 from winnow.data_pipelines.sources.base import (
     SPLIT_NAMES,
-    Columns,
     Entry,
+    Hints,
     Source,
     Spool,
     class_name,
     printable,
 )
 from winnow.data_pipelines.sources.folders import is_junk
-from winnow.data_pipelines.sources.table import LABEL_NAMES, plain_name
+from winnow.data_pipelines.sources.sheet import LABEL_NAMES, plain_name
 from winnow.data_pipelines.storage import Location, exists, locate, with_retries
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _LABEL_EXTENSIONS = ("cls", "json")
+_PIECE = 16 * 1024 * 1024
+_SMALL_MEMBER = 64 * 1024
+_MAX_LABEL_BYTES = 16 * 1024 * 1024
 
 
 class _Image(NamedTuple):
@@ -40,6 +45,7 @@ class _Image(NamedTuple):
     offset: int
     size: int
     in_place: bool
+    problem: str = ""
 
 
 def find(location: Location) -> list[UPath]:
@@ -70,7 +76,7 @@ def find_in(folder: UPath) -> list[UPath]:
     return shards
 
 
-def read(name: str, shards: list[UPath], columns: Columns) -> Source:
+def read(name: str, shards: list[UPath], hints: Hints) -> Source:
     splits = [_named_split(shard) for shard in shards]
     if len(set(splits)) == 1:
         splits = [None] * len(shards)  # they are whatever the user gave them as
@@ -78,7 +84,7 @@ def read(name: str, shards: list[UPath], columns: Columns) -> Source:
     def entries(spool: Spool) -> Iterator[Entry]:
         keys: set[str] = set()
         for shard, split in zip(shards, splits, strict=True):
-            for entry in _shard_entries(shard, columns, spool):
+            for entry in _shard_entries(shard, hints, spool):
                 # Some writers number the samples of each shard from zero.
                 key = f"{shard.parent.name}/{shard.name}/{entry.key}" if entry.key in keys else entry.key
                 keys.add(key)
@@ -92,7 +98,7 @@ def _named_split(shard: UPath) -> Split | None:
     return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
 
 
-def _shard_entries(shard: UPath, columns: Columns, spool: Spool) -> Iterator[Entry]:
+def _shard_entries(shard: UPath, hints: Hints, spool: Spool) -> Iterator[Entry]:
     def scan() -> tuple[list[_Image], dict[str, dict[str, bytes]]]:
         with shard.open("rb") as stream:
             return _scan(shard, stream, spool)
@@ -108,12 +114,12 @@ def _shard_entries(shard: UPath, columns: Columns, spool: Spool) -> Iterator[Ent
 
     for sample in sorted(annotations.keys() - by_sample.keys()):
         yield Entry(sample, problem=f"no image beside the label: {shard}")
-    expected = f"the JSON field '{columns.label}'" if columns.label else "a .cls or .json member"
+    expected = f"the JSON field '{hints.label}'" if hints.label else "a .cls or .json member"
     for sample, members in by_sample.items():
         image = min(members, key=lambda member: _unlikeliness(member.name, sample))
-        label, truth = _label_and_truth(f"{shard}, {sample}", annotations.get(sample, {}), columns)
-        problem = "" if label else f"no label in {expected}: {shard}"
-        yield Entry(image.name, label, None, *image[1:], truth=truth or TRUTH_UNKNOWN, problem=problem)
+        label, truth = _label_and_truth(f"{shard}, {sample}", annotations.get(sample, {}), hints)
+        problem = image.problem if label else f"no label in {expected}: {shard}"
+        yield Entry(image.name, label, None, *image[1:5], truth=truth or TRUTH_UNKNOWN, problem=problem)
 
 
 def _unlikeliness(name: str, sample: str) -> tuple[bool, bool]:
@@ -142,11 +148,13 @@ def _scan(shard: UPath, stream: IO[bytes], spool: Spool) -> tuple[list[_Image], 
                 if member.isdir() or any(is_junk(part) for part in name.split("/") if part != ".."):
                     continue
                 if (extension := name.rpartition(".")[2].lower()) in _LABEL_EXTENSIONS:
-                    annotations[_stem(name)][extension] = content(member)
+                    annotations[_stem(name)][extension] = (
+                        content(member) if member.size <= _MAX_LABEL_BYTES else b""
+                    )
                 elif is_plain and member.isfile() and not member.issparse():
                     images.append(_Image(name, str(shard), member.offset_data, member.size, in_place=True))
                 else:
-                    images.append(_Image(name, *spool.keep(content(member)), in_place=False))
+                    images.append(_spooled(name, member.size, tar.extractfile(member) or io.BytesIO(), spool))
             # `tarfile` takes a cut or damaged header for the end of the archive.
             if is_plain:
                 stream.seek(tar.offset)
@@ -159,15 +167,27 @@ def _scan(shard: UPath, stream: IO[bytes], spool: Spool) -> tuple[list[_Image], 
     return images, annotations
 
 
-def _label_and_truth(place: str, members: dict[str, bytes], columns: Columns) -> tuple[str, str]:
+def _spooled(name: str, size: int, member: IO[bytes], spool: Spool) -> _Image:
+    head = member.read(HEAD_BYTES)
+    if size > _SMALL_MEMBER and not begins_like_image(name, head):
+        return _Image(name, "", 0, 0, in_place=False, problem="not an image")
+    if size > MAX_FILE_BYTES:
+        return _Image(name, "", 0, 0, in_place=False, problem=FILE_TOO_LARGE)
+    file, offset, _ = spool.keep(head + member.read(_PIECE))
+    while piece := member.read(_PIECE):
+        spool.keep(piece)
+    return _Image(name, file, offset, size, in_place=False)
+
+
+def _label_and_truth(place: str, members: dict[str, bytes], hints: Hints) -> tuple[str, str]:
     try:
         record = json.loads(members.get("json", b"{}"))
-    except ValueError:
+    except (ValueError, RecursionError):
         record = {}
     fields = {plain_name(name): value for name, value in record.items()} if isinstance(record, dict) else {}
-    truth = _text(fields.get(plain_name(columns.truth))) if columns.truth else ""
-    if columns.label and (columns.required or plain_name(columns.label) in fields):
-        return _text(fields.get(plain_name(columns.label))), truth
+    truth = _text(fields.get(plain_name(hints.truth))) if hints.truth else ""
+    if hints.label and (hints.role == "train" or plain_name(hints.label) in fields):
+        return _text(fields.get(plain_name(hints.label))), truth
     if "cls" in members:
         return class_name(members["cls"].decode(errors="backslashreplace")), truth
     usual = [name for name in fields if name in LABEL_NAMES]

@@ -1,270 +1,221 @@
-"""A CSV, TSV or Parquet table of image paths and labels."""
+"""Tables of images and labels, in whatever file or library they came."""
 
-import csv
-import io
 import os
-import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import repeat
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from upath import UPath
 
 from winnow.data_pipelines.errors import WinnowError
-from winnow.data_pipelines.index import TRUTH_UNKNOWN, Split
-from winnow.data_pipelines.sources.base import (
-    SPLIT_NAMES,
-    Columns,
-    Entry,
-    Source,
-    class_name,
-    printable,
-    unprintable,
-)
-from winnow.data_pipelines.storage import Location, exists, locate, read_file
-from winnow.data_pipelines.tables import read_parquet, unescape_cell
-
-PARQUET_SUFFIXES = (".parquet", ".pq")
-SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET_SUFFIXES)
-LABEL_NAMES = ("label", "labels", "class", "classname", "cls", "category", "target")
-
-# Best first, spelled as `plain_name` leaves them.
-_PATH_NAMES = (
-    *("path", "filepath", "imagepath", "imgpath", "filename", "file"),
-    *("imagefile", "imagename", "image", "img", "key"),
-)
-_SEPARATORS = ",\t;|"
-_MAX_TITLE_LINES = 20
-# A guessed column is taken for ids if it has this many values, and more than this share of them differ.
-_MIN_IDS, _ID_SHARE = 8, 0.9
-
-Rows = Iterator[tuple[int, Sequence[str]]]
+from winnow.data_pipelines.formats import has_image_suffix
+from winnow.data_pipelines.index import TRUTH_UNKNOWN
+from winnow.data_pipelines.sources.base import SPLIT_NAMES, Entry, Hints, Source, Spool, class_name, printable
+from winnow.data_pipelines.sources.columns import Header, Roles
+from winnow.data_pipelines.sources.locating import Finder, joined
+from winnow.data_pipelines.sources.locating import exact_path as exact_path
+from winnow.data_pipelines.sources.sheet import Sheet
+from winnow.data_pipelines.sources.table_files import SUFFIXES as SUFFIXES
+from winnow.data_pipelines.sources.table_files import read_sheets
+from winnow.data_pipelines.storage import Location, exists, locate
 
 
-def read(table: Path, columns: Columns) -> Source:
-    folder = str(table.parent)
-    guesses: set[str] = set()
+class Table(NamedTuple):
+    sheet: Sheet
+    folder: Path  # that its paths start from
+    file: Path | None = None
 
-    def absolute(path: str) -> str:
-        return path if path.startswith("/") else f"{folder}/{path}"
 
-    def entries() -> Iterator[Entry]:
-        header, rows = _open(UPath(table))
-        first_uses: dict[str, Entry] = {}
-        labels: list[str] = []
-        for entry in _entries(header, rows, columns, lambda path: os.path.lexists(absolute(path))):
-            if not entry.label or not entry.file:
-                missing = "path" if entry.label else "label"
-                yield entry._replace(problem=f"no {missing}: row {entry.row}")
+def read_file(path: Path, hints: Hints) -> Source:
+    tables = [Table(sheet, path.parent, path) for sheet in read_sheets(UPath(path))]
+    return read(str(path), tables, path.parent, hints)
+
+
+def read(name: str, tables: Sequence[Table], root: Path, hints: Hints) -> Source:
+    """The rows of all the tables, each image once. Keys are relative to `root`."""
+    headers = [Header(table.sheet) for table in tables]
+    roles = [header.roles(hints) for header in headers]
+    guesses = {
+        _guess(header, each, hints) for header, each in zip(headers, roles, strict=True) if each.is_guess
+    }
+    is_embedded = [bool(table.sheet.images) and not hints.as_released for table in tables]
+
+    def entries(spool: Spool) -> Iterator[Entry]:
+        finder, seen = Finder(root, hints), _Seen()
+        for table, header, columns, embedded in zip(tables, headers, roles, is_embedded, strict=True):
+            base = finder.base(table.folder)
+            rows = _rows(header, columns, partial(_is_there, base))
+            first_record = spool.keep_columns(_other_columns(header, columns, rows))
+            rows = [row._replace(record=first_record + row.record) for row in rows]
+            if embedded:
+                yield from map(_checked, _embedded(table, rows, base, spool, seen))
                 continue
-            file = absolute(entry.file)
-            first = first_uses.setdefault(os.path.normpath(file).lstrip("/"), entry)
-            if first is not entry:
-                _require_agreement(header.table, printable(entry.file), first, entry)
-                if entry.key == printable(entry.file):
-                    continue  # only another spelling; a key of its own is kept
-            labels.append(entry.label)
-            yield entry._replace(file=file)
-        if header.guessed:
-            guesses.add(f"The labels of {table} are taken from its column '{header.guessed}'.")
-            if columns.required and len(labels) >= _MIN_IDS and len(set(labels)) > _ID_SHARE * len(labels):
-                raise header.error(
-                    f"'{header.guessed}' was taken for the label, but nearly all its values differ",
-                    "Add a `label` column, or insist with `winnow pack --label-column`.",
+            rows = [
+                row._replace(key=row.key or key, file=file) if row.file else row
+                for row, (key, file) in zip(
+                    rows, finder.locate(table.sheet.name, rows, table.folder), strict=True
                 )
+            ]
+            if not hints.as_released and hints.split is None:
+                rows = _split_by_folder(rows)
+            for row in map(_checked, rows):
+                if not row.key or seen.is_new(
+                    table.sheet.name, row, has_own_key=columns.key not in (None, columns.path)
+                ):
+                    yield row
 
-    return Source(str(table), lambda _: entries(), guesses=guesses)
+    files = [str(table.file) for table in tables if table.file]
+    order = tables[0].sheet.class_names.get(headers[0].names[roles[0].label[0]], ())
+    return Source(
+        name,
+        entries,
+        archives=files if all(is_embedded) else (),
+        guesses=guesses,
+        order=list(map(class_name, order)),
+    )
 
 
 def read_labels(location: Location, is_key: Callable[[str], bool] = lambda _: False) -> dict[str, str | None]:
     """Each key's class name, or None where the label is blank. A cell that `is_key` is not tidied."""
-    table = locate(location)
-    if not exists(table) or table.is_dir():
-        raise WinnowError(f"{location} is not a file. Give a CSV, TSV or Parquet table of keys and labels.")
-    entries = _entries(*_open(table), Columns(), is_key)
-    return {entry.key: entry.label or None for entry in entries if entry.key}
+    path = locate(location)
+    if not exists(path) or path.is_dir():
+        raise WinnowError(f"{location} is not a file. Give a table of keys and labels, such as a CSV file.")
+    labels: dict[str, str | None] = {}
+    seen = _Seen()
+    for sheet in read_sheets(path):
+        header = Header(sheet)
+        for row in _rows(header, header.roles(Hints(split="")), is_key):
+            row = row._replace(key=row.key or printable(row.file))
+            if row.key and seen.is_new_key(sheet.name, row):
+                labels[row.key] = row.label or None
+    return labels
 
 
-def exact_path(cell: str, is_there: Callable[[str], bool]) -> str:
-    """The cell as it is, if that names something. Otherwise without spaces and Windows' backslashes."""
-    tidy = cell.strip().replace("\\", "/").removeprefix("./")
-    exact = cell.removeprefix("./")
-    if exact == tidy or not tidy:
-        return tidy
-    return next(filter(is_there, (exact, unprintable(exact))), tidy)
+def _is_there(base: Path, path: str) -> bool:
+    return os.path.lexists(joined(base, path))
 
 
-def plain_name(name: str) -> str:
-    """A column's name without the case, spaces and punctuation that people vary."""
-    return re.sub(r"[\s_-]", "", name).casefold()
-
-
-def _open(table: UPath) -> tuple["_Header", Rows]:
-    rows = _parquet_rows(table) if table.suffix.lower() in PARQUET_SUFFIXES else _text_rows(table)
-    return _Header(table, next(rows)[1]), rows
-
-
-def _entries(
-    header: "_Header", rows: Rows, columns: Columns, is_there: Callable[[str], bool]
-) -> Iterator[Entry]:
-    """The rows, each key once, with `file` as the table gives it."""
-    table = header.table
-    path_at, key_at, split_at = header.path(), header.find("key"), header.find("split")
-    truth_at = header.chosen(columns.truth, columns.required)
-    label_at = header.chosen(columns.label, columns.required)
-    if label_at is None:
-        label_at = header.label(
-            besides={path_at, key_at, split_at}, truth_at=truth_at, is_main=columns.required
+def _guess(header: Header, roles: Roles, hints: Hints) -> str:
+    name = header.names[roles.label[0]]
+    if hints.role == "train" and header.holds_ids(roles.label[0]):
+        raise header.error(
+            f"'{name}' was taken for the label, but nearly all its values differ",
+            "Add a `label` column, or insist with `winnow pack --label-column`.",
         )
+    return f"The labels of {header.sheet.name} are taken from its column '{name}'."
 
-    seen: dict[str, Entry] = {}
-    for row, cells in rows:
-        path = exact_path(cells[path_at], is_there)
-        # Beside a path, a key is one that Winnow exported, and must come back exactly.
-        key = ("" if key_at is None or key_at == path_at else cells[key_at]) or printable(path)
-        label = sys.intern(class_name(cells[label_at]))
-        split = None if split_at is None or not key else _split(table, row, cells[split_at])
-        truth = "" if truth_at is None else class_name(cells[truth_at])
-        entry = Entry(key, label, split, path, truth=truth or TRUTH_UNKNOWN, row=row)
-        if not key or (first := seen.setdefault(key, entry)) is entry:
-            yield entry
-        elif first.file != path:
-            raise WinnowError(
-                f"{table}: the key '{key}' names {printable(first.file)} in row {first.row} and "
-                f"{printable(path)} in row {row}. Give each image its own key, or rename the `key` column."
-            )
+
+def _rows(header: Header, roles: Roles, is_there: Callable[[str], bool]) -> list[Entry]:
+    """With `file` as the table gives it, and `key` only if that has a column of its own."""
+    sheet = header.sheet
+
+    def texts(column: int | None) -> Iterable[str]:
+        return repeat("", len(sheet.rows)) if column is None else sheet.text(column).to_pylist()
+
+    paths = [exact_path(cell, is_there) for cell in texts(roles.path)]
+    # Beside a path, a key is one that Winnow exported, and must come back exactly.
+    keys = texts(None if roles.key == roles.path else roles.key)
+    splits = header.splits(roles.split, [path or sheet.images for path in paths])
+    truths = texts(None) if roles.truth is None else header.labels([roles.truth])
+    cells = zip(keys, header.labels(roles.label), splits, paths, truths, sheet.rows, strict=True)
+    return [
+        Entry(key, label, split, path, truth=truth or TRUTH_UNKNOWN, row=row, record=record)
+        for record, (key, label, split, path, truth, row) in enumerate(cells)
+    ]
+
+
+def _other_columns(header: Header, roles: Roles, rows: list[Entry]) -> pa.Table:
+    """Ids are among them: the key is the file's path, so only the id leads back to the table."""
+    has_ids = not any(has_image_suffix(row.file) for row in rows)
+    used = roles.used() - ({roles.path} - {roles.key} if has_ids else set())
+    by_name = {header.names[at]: at for at in reversed(header.others(used))}
+    return header.sheet.cells.select(sorted(by_name.values())).replace_schema_metadata()
+
+
+def _checked(row: Entry) -> Entry:
+    if row.label and row.file:
+        return row
+    return row._replace(problem=f"no {'path' if row.label else 'label'}: row {row.row}")
+
+
+def _embedded(table: Table, rows: list[Entry], base: Path, spool: Spool, seen: "_Seen") -> Iterator[Entry]:
+    assert table.sheet.images
+    for row, (image, name) in zip(rows, table.sheet.images(), strict=True):
+        # Names are optional, and often recur from one class or split to the next.
+        number = str(row.row - 1)
+        key = printable(row.key or row.file or name or number)
+        part = table.file.stem if table.file else row.split or "row"
+        row = row._replace(
+            key=seen.unused([key, f"{part}/{key}", f"{part}/{number}/{key}", f"{row.record}/{key}"])
+        )
+        if isinstance(image, bytes):
+            file, offset, size = spool.keep(image)
+            yield row._replace(file=file, offset=offset, size=size)
         else:
-            _require_agreement(table, key, first, entry)
+            yield row._replace(file=joined(base, image) if image else "")
 
 
-def _require_agreement(table: UPath, image: str, first: Entry, again: Entry) -> None:
-    for before, now in ((first.label, again.label), (first.split, again.split)):
-        if before != now:
+def _split_by_folder(rows: list[Entry]) -> list[Entry]:
+    """A table without splits takes them from its images' folders, if all lie in train/, test/ and so on."""
+    splits = []
+    for row in rows:
+        folders = posixpath.dirname(row.key).lower().split("/")
+        named = [SPLIT_NAMES[name] for name in folders if name in SPLIT_NAMES and name != row.label.lower()]
+        if row.split or (row.file and not named):
+            return rows
+        splits.append(named[-1] if named else "train")
+    if "train" not in splits or len(set(splits)) < 2:
+        return rows
+    return [row._replace(split=split) for row, split in zip(rows, splits, strict=True)]
+
+
+class _Seen:
+    """A row may recur, under any spelling of its path, so long as it says the same."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[str, tuple[str, Entry]] = {}
+        self._by_file: dict[str, tuple[str, Entry]] = {}
+        self._taken: set[str] = set()
+
+    def unused(self, keys: Sequence[str]) -> str:
+        key = next((key for key in keys if key not in self._taken), keys[-1])
+        self._taken.add(key)
+        return key
+
+    def is_new(self, table: str, row: Entry, has_own_key: bool) -> bool:
+        if not self.is_new_key(table, row):
+            return False
+        if row.problem:
+            return True
+        first = self._by_file.setdefault(os.path.normpath(row.file).lstrip("/"), (table, row))
+        self._require_agreement(first, table, row)
+        return first[1] is row or has_own_key
+
+    def is_new_key(self, table: str, row: Entry) -> bool:
+        first = self._by_key.setdefault(row.key, (table, row))
+        if first[1].file != row.file:
             raise WinnowError(
-                f"{table}: {image} is '{before}' in row {first.row} and '{now}' in row {again.row}. "
-                "Keep one of them."
+                f"{table}: the key '{row.key}' names {printable(first[1].file)} in {_place(first, table)} "
+                f"and {printable(row.file)} in row {row.row}. "
+                "Give each image its own key, or rename the `key` column."
             )
+        self._require_agreement(first, table, row)
+        return first[1] is row
 
-
-def _split(table: UPath, row: int, cell: str) -> Split:
-    if (split := SPLIT_NAMES.get(cell.strip().lower())) is None:
-        raise WinnowError(
-            f"{table}, row {row}: the split is '{cell}'. Write train, val, test or trusted, "
-            "or rename the `split` column."
-        )
-    return split
-
-
-class _Header:
-    def __init__(self, table: UPath, names: Sequence[str]) -> None:
-        self.table = table
-        self.guessed = ""  # the label column, if nothing but being left over speaks for it
-        self._names = [name.strip() for name in names]
-        self._plain = [plain_name(name) for name in names]
-
-    def find(self, name: str) -> int | None:
-        places = [place for place, plain in enumerate(self._plain) if plain == plain_name(name)]
-        if len(places) > 1:
-            raise self.error(f"several columns are named '{name}'", "Rename all but one.")
-        return places[0] if places else None
-
-    def chosen(self, name: str | None, required: bool) -> int | None:
-        place = None if name is None else self.find(name)
-        if name is not None and place is None and required:
-            raise self.error(f"there is no column '{name}'", "Name one of those.")
-        return place
-
-    def path(self) -> int:
-        for name in _PATH_NAMES:
-            if (place := self.find(name)) is not None:
-                return place
-        raise self.error("no column holds the images' paths", "Name that column `path`.")
-
-    def label(self, besides: set[int | None], truth_at: int | None, is_main: bool) -> int:
-        others = [at for at, name in enumerate(self._plain) if name and at not in besides and at != truth_at]
-        usual = [at for at in others if self._plain[at] in LABEL_NAMES]
-        if not is_main and not usual and truth_at is not None:
-            return truth_at
-        if len(candidates := usual or others) != 1:
-            raise self.error(
-                "it is not clear which column is the label" if candidates else "there is no label column",
-                "For a run's corrected labels, use the table that `winnow export` writes."
-                if "suggestedlabel" in self._plain
-                else "Name it `label` and rename any rival, or choose it with `winnow pack --label-column`.",
-            )
-        self.guessed = "" if usual else self._names[candidates[0]]
-        return candidates[0]
-
-    def error(self, cause: str, remedy: str) -> WinnowError:
-        return WinnowError(f"{self.table}: {cause}. The columns are {', '.join(self._names)}. {remedy}")
-
-
-def _parquet_rows(table: UPath) -> Rows:
-    """The header, then the rows, as text."""
-    try:
-        content = read_parquet(table)
-        # Lists and embedded images have no spelling as text; pandas adds its own index column.
-        names = [
-            field.name
-            for field in content.schema
-            if not (
-                pa.types.is_nested(field.type) or "binary" in str(field.type) or field.name.startswith("__")
-            )
-        ]
-        yield 0, names
-        row = 1
-        for batch in content.select(names).to_batches(max_chunksize=65536):
-            texts = [
-                pc.if_else(column.is_null(nan_is_null=True), "", column.cast(pa.string())).to_pylist()
-                for column in batch.columns
-            ]
-            yield from enumerate(zip(*texts, strict=True), row)
-            row += len(batch)
-    except pa.ArrowException as error:
-        raise WinnowError(f"{table} cannot be read as Parquet: {error}") from error
-
-
-def _text_rows(table: UPath) -> Rows:
-    """The header, then the rows that are not blank, numbered by line and as wide as the header."""
-    text = io.TextIOWrapper(io.BytesIO(read_file(table)), encoding="utf-8-sig", newline="")
-    try:
-        title_lines, separator = _find_header(table, list(islice(text, _MAX_TITLE_LINES)))
-        text.seek(0)
-        reader = csv.reader(islice(text, title_lines, None), delimiter=separator, skipinitialspace=True)
-        header = next(reader)
-        line = title_lines + reader.line_num
-        yield line, header
-        for cells in reader:
-            row, line = line + 1, title_lines + reader.line_num
-            if any(cell.strip() for cell in cells[len(header) :]):
+    @staticmethod
+    def _require_agreement(first: tuple[str, Entry], table: str, row: Entry) -> None:
+        for before, now in ((first[1].label, row.label), (first[1].split or "train", row.split or "train")):
+            if before != now:
+                remedy = "Keep one of them." if first[0] == table else "Give one of the tables as the source."
                 raise WinnowError(
-                    f"{table}, row {row}: {len(cells)} cells under {len(header)} column names. "
-                    f"Put double quotes around cells that hold {separator!r}."
+                    f"{table}: {row.key} is '{before}' in {_place(first, table)} "
+                    f"and '{now}' in row {row.row}. {remedy}"
                 )
-            if line > row and (cells[-1].endswith(("\n", "\r")) or line - row > _MAX_TITLE_LINES):
-                raise WinnowError(f"{table}, row {row}: a double quote is never closed. Close or remove it.")
-            if cells != header and any(map(str.strip, cells)):
-                yield row, [*map(unescape_cell, cells), *[""] * (len(header) - len(cells))]
-    except UnicodeDecodeError as error:
-        raise WinnowError(f"{table} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
-    except csv.Error as error:
-        raise WinnowError(f"{table} cannot be read as CSV: {error}. Check its quotes.") from error
 
 
-def _find_header(table: UPath, lines: list[str]) -> tuple[int, str]:
-    """How many lines lie above the header, and the separator: the one that sets a path column apart."""
-    for number, line in enumerate(lines):
-        for separator in _SEPARATORS:
-            names = {
-                plain_name(cell)
-                for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            } - {""}
-            if len(names) > 1 and not names.isdisjoint(_PATH_NAMES):
-                return number, separator
-    raise WinnowError(
-        f"{table} has no header that names the images' paths and their labels. "
-        "Its first row should be like: path,label"
-    )
+def _place(first: tuple[str, Entry], table: str) -> str:
+    return f"row {first[1].row}" + ("" if first[0] == table else f" of {first[0]}")

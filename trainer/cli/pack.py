@@ -9,14 +9,15 @@ examples:
 import argparse
 from typing import Any
 
-_OPTIONS = ("test", "val", "trusted", "label_column", "truth_column", "unlabelled", "short_side", "workers")
+_SOURCE_OPTIONS = ("images", "label_column", "split_column", "labels_from", "unlabelled", "allow_losses")
+_OPTIONS = ("test", "val", "trusted", "truth_column", "short_side", "workers", *_SOURCE_OPTIONS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="SOURCE",
-        help="a folder of class folders, a table of paths and labels, WebDataset shards or a public data set",
+        help="a folder of images, a table of their labels, WebDataset shards or a public data set",
     )
     parser.add_argument(
         "--out", required=True, metavar="DATASET", help="a new folder, or an s3:// or gs:// URL"
@@ -28,14 +29,9 @@ def add_pack_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--test", metavar="SOURCE", help="images to report accuracy on")
     parser.add_argument("--val", metavar="SOURCE", help="images to choose the best epoch on")
     parser.add_argument("--trusted", metavar="SOURCE", help="a few clean images, for meta-learning methods")
-    parser.add_argument(
-        "--label-column", metavar="NAME", help="the column or JSON field that holds the label"
-    )
+    add_source_options(parser)
     parser.add_argument(
         "--truth-column", metavar="NAME", help="one that holds the true class; it only scores the label audit"
-    )
-    parser.add_argument(
-        "--unlabelled", metavar="NAME", help="a label, such as 'Not sure', that means the image has none"
     )
     parser.add_argument(
         "--short-side",
@@ -44,6 +40,29 @@ def add_pack_options(parser: argparse.ArgumentParser) -> None:
         help="store larger images at this size; 0 keeps every size (default: 256)",
     )
     parser.add_argument("--workers", type=int, metavar="N", help="threads (default: one a core, up to 16)")
+
+
+def add_source_options(parser: argparse.ArgumentParser) -> None:
+    """How to read a source, for every command that takes one."""
+    parser.add_argument("--images", metavar="DIR", help="where a table's images are")
+    parser.add_argument(
+        "--label-column", metavar="NAME", help="the column or JSON field that holds the label"
+    )
+    parser.add_argument("--split-column", metavar="NAME", help="the column that holds the split; '' for none")
+    parser.add_argument(
+        "--labels-from",
+        choices=("folders", "files", "names"),
+        help="where a folder's labels are: its subfolders' names, its label files, or its images' names",
+    )
+    parser.add_argument(
+        "--unlabelled", metavar="NAME", help="a label, such as 'Not sure', that means the image has none"
+    )
+    parser.add_argument(
+        "--allow-losses",
+        action="store_const",
+        const=True,
+        help="go on though a class loses most of its images",
+    )
 
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -63,7 +63,10 @@ def k8s(
         if value < least:
             raise WinnowError(f"--{option} must be at least {least}.")
     pack_options = pack_options or {}
-    pack_flags = [f"--{option.replace('_', '-')}={value}" for option, value in pack_options.items()]
+    pack_flags = [
+        f"--{option.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for option, value in pack_options.items()
+    ]
 
     def pod(prefix: str, out: str, inputs: list[str | None], gpus: int, cores: int, gib: int) -> Pod:
         uses_volume = _check_places(out, [place for place in inputs if place])

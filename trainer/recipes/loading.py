@@ -20,6 +20,7 @@ from winnow.trainer.models.network import check_model_name
 from winnow.trainer.recipes.deepspeed_section import check_deepspeed_section
 
 SHIPPED = Path(str(files(__package__))).resolve()
+_MAX_DEPTH = 64  # of a recipe's sections, and of recipes that extend recipes
 
 
 class Request(NamedTuple):
@@ -48,12 +49,14 @@ def load_recipe(config: Location | None = None, settings: Mapping[str, Any] | No
 
 def load_request(config: Location | None = None, settings: Mapping[str, Any] | None = None) -> Request:
     """`settings` overrides the file by dotted keys. A string is read as JSON unless its setting is text."""
-    content, own, shipped = _read(str(config), Path(), ()) if config else _File({}, {}, [])
+    content, own, shipped = _read(str(config), Path(), (), {}) if config else _File({}, {}, [])
     model = recipe_class()
     text_keys = {key for key, kind in setting_types(model) if kind in (str, str | None)}
     for key, value in (settings or {}).items():
         if isinstance(value, str) and (key not in text_keys or value == "null"):
             value = _json_or_text(value)
+        if key.count(".") > _MAX_DEPTH or _is_deeper(value, _MAX_DEPTH):
+            raise _too_deep(f"The setting {key:.60}")
         content, own = (_merge(each, nested(key, value)) for each in (content, own))
     try:
         recipe = model.model_validate(content)
@@ -107,7 +110,8 @@ def nested(key: str, value: Any) -> dict[str, Any]:
     return {first: nested(rest, value) if rest else value}
 
 
-def _read(name: str, folder: Path, extended_by: tuple[Path, ...]) -> _File:
+def _read(name: str, folder: Path, extended_by: tuple[Path, ...], done: dict[Path, _File]) -> _File:
+    """`done` has the files read so far: one may be extended along many ways."""
     places = [folder / name, SHIPPED / name, SHIPPED / f"{name}.json"]
     path = next(
         (place.resolve() for place in places if place.is_file() and place.resolve() not in extended_by), None
@@ -117,20 +121,45 @@ def _read(name: str, folder: Path, extended_by: tuple[Path, ...]) -> _File:
             raise WinnowError(f"The recipe {name} extends itself.")
         shipped = ", ".join(sorted(path.name for path in SHIPPED.glob("*.json")))
         raise WinnowError(f"There is no recipe {name}. Give a path, or one of these: {shipped}.")
+    if len(extended_by) > _MAX_DEPTH:
+        raise WinnowError(
+            f"{extended_by[0]} extends recipes more than {_MAX_DEPTH} deep. Merge some of them."
+        )
+    if path not in done:
+        done[path] = _parse(path, extended_by, done)
+    return done[path]
+
+
+def _parse(path: Path, extended_by: tuple[Path, ...], done: dict[Path, _File]) -> _File:
     try:
         content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except RecursionError as error:
+        raise _too_deep(str(path)) from error
     except ValueError as error:
         raise WinnowError(f"{path} is not a valid JSON recipe: {error}.") from error
+    if _is_deeper(content, _MAX_DEPTH):
+        raise _too_deep(str(path))
     if not isinstance(content, dict):
         raise WinnowError(f'{path} must hold one JSON object, such as {{"epochs": 10}}.')
     parents = content.pop("extends", [])
     names = parents if isinstance(parents, list) else [parents]
-    parts = [_read(str(parent), path.parent, (*extended_by, path)) for parent in names]
+    parts = [_read(str(parent), path.parent, (*extended_by, path), done) for parent in names]
     whole = reduce(_merge, [*(part.content for part in parts), content])
     if path.parent == SHIPPED:
         return _File(whole, {}, [path.name])
     own = reduce(_merge, [*(part.own for part in parts), content])
-    return _File(whole, own, [name for part in parts for name in part.shipped])
+    return _File(whole, own, list(dict.fromkeys(name for part in parts for name in part.shipped)))
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inside = value.values() if isinstance(value, dict) else value
+    return depth <= 0 or any(_is_deeper(each, depth - 1) for each in inside)
+
+
+def _too_deep(what: str) -> WinnowError:
+    return WinnowError(f"{what} is nested more than {_MAX_DEPTH} deep, which no setting is.")
 
 
 def _holds(content: dict[str, Any], key: str) -> bool:
@@ -158,6 +187,8 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 def _json_or_text(text: str) -> Any:
     try:
         return json.loads(text.lower() if text in ("True", "False") else text)
+    except RecursionError as error:
+        raise _too_deep(f"The value {text:.20}...") from error
     except ValueError:
         return text
 
@@ -169,7 +200,7 @@ def _explain(problem: ErrorDetails, model: type[Recipe]) -> str:
         return (
             f"{key}: {message}."
             if problem["type"] == "value_error"
-            else f"{key}: {message}, not {problem['input']!r}."
+            else f"{key}: {message}, not {problem['input']!r:.200}."
         )
     value = problem["input"]
     while isinstance(value, dict) and value:  # the section itself is misspelt

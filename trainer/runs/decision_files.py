@@ -50,7 +50,7 @@ class _Version1(BaseModel):
 def read_decisions(path: UPath, labels: LabelTable) -> Change:
     if not exists(path):
         raise WinnowError(f"{path} does not exist. {_REMEDY}")
-    if path.suffix.lower() not in SUFFIXES:
+    if path.suffix.lower() not in {*SUFFIXES} - {".json"}:
         return parse_decisions(read_file(path), str(path), labels)
     all_keys = cache(lambda: set(labels.keys.to_pylist()))
     table = read_labels(path, is_key=lambda cell: cell in all_keys())

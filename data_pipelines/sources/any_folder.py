@@ -1,0 +1,166 @@
+"""A folder that is no known data set. Its labels are its subfolders' names, or in its label files.
+
+Where only one of the two is there, that is read. Where both are, they must agree. Otherwise the user decides.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.formats import has_image_suffix
+from winnow.data_pipelines.sources import folders, table
+from winnow.data_pipelines.sources.base import NO_SPOOL, Entry, Hints, Source, Spool, named_split, some_of
+from winnow.data_pipelines.sources.columns import Header
+from winnow.data_pipelines.sources.doubts import doubt_about
+from winnow.data_pipelines.sources.label_files import LabelFiles
+
+_INSIST = "If the folders are the classes, pack with --labels-from folders."
+_TEXT_SEARCHED = 1 << 20
+
+
+def read(root: Path, hints: Hints) -> Source:
+    if hints.labels_from == "folders" or hints.as_released:
+        return folders.read(root)
+    classes = folders.class_folders(root)
+    doubt = doubt_about(classes)
+    wants_files = hints.labels_from == "files" or (
+        hints.role == "train" and bool(hints.label or hints.images)
+    )
+    has_classes = len(classes) > 1 and doubt is None and not wants_files
+    found = LabelFiles(root, hints, has_classes)
+    by_folder = replace(folders.read(root), is_inferred=True)
+    if found.tables:
+        source = _joined(root, by_folder, found, hints) if has_classes else _from_tables(root, found, hints)
+    else:
+        _refuse_unread(root, found, classes if has_classes else [])
+        if wants_files or (hints.role == "train" and hints.truth):
+            raise WinnowError(
+                f"{root} holds no table of its images' labels. Give the table itself as the source."
+            )
+        if doubt:
+            raise WinnowError(f"{root}: {doubt} {_INSIST}")
+        source = by_folder
+    source.guesses.update(f"Not read: {file}" for file in found.unread)
+    return source
+
+
+def _refuse_unread(root: Path, found: LabelFiles, classes: list[Path]) -> None:
+    for file, reason in found.unread.items():
+        with file.open("rb") as stream:
+            text = stream.read(_TEXT_SEARCHED).decode(errors="replace")
+        # A file that names every class folder bears them out.
+        if not classes or not all(folder.name in text for folder in classes):
+            raise WinnowError(
+                f"{file} seems to hold labels, but was not read. {reason} "
+                f"Give a table of paths and labels as the source. {_INSIST if classes else ''}".strip()
+            )
+
+
+def _from_tables(root: Path, found: LabelFiles, hints: Hints) -> Source:
+    # A table that cannot be read would leave a split, or a part of one, out.
+    suffixes = {each.file.suffix for each in found.tables if each.file}
+    for file, reason in found.broken.items():
+        if file.suffix in suffixes and named_split(str(file.relative_to(root))) in ("train", "val"):
+            raise WinnowError(reason)
+    source = table.read(str(root), _with_splits(root, found.tables), root, hints)
+    names = some_of(list(dict.fromkeys(each.sheet.name.removeprefix(f"{root}/") for each in found.tables)))
+    source.guesses.add(f"The labels of {root} are taken from {names}.")
+
+    def entries(spool: Spool) -> Iterator[Entry]:
+        listed = set()
+        for entry in source.entries(spool):
+            listed.add(entry.file)
+            yield entry
+        for key, file in folders.walk(root):
+            if file not in listed and has_image_suffix(file):
+                yield Entry(key, problem=f"has no label in {names}")
+
+    return replace(source, entries=entries)
+
+
+def _with_splits(root: Path, tables: list[table.Table]) -> list[table.Table]:
+    """Tables are parts of one data set only if their names say how they fit together."""
+    by_split = defaultdict(list)
+    for each in tables:
+        by_split[each.sheet.split].append(each)
+    variants = [each for each in by_split.get("train", []) if each.sheet.images]
+    rivals = {each.folder: each for each in variants} if len({each.folder for each in variants}) > 1 else {}
+    if rivals or (None in by_split and "train" in by_split):
+        first, second, *_ = rivals.values() or (by_split["train"][0], by_split[None][0])
+        raise WinnowError(
+            f"{root}: it is not clear how {first.sheet.name} and {second.sheet.name} belong together. "
+            f"Name what to read, as in: winnow pack {first.folder if rivals else first.file} "
+            "--out DATASET [--test SOURCE]"
+        )
+    # Those of a single split are whatever the user gave them as.
+    return (
+        tables
+        if len(by_split) > 1
+        else [each._replace(sheet=replace(each.sheet, split=None)) for each in tables]
+    )
+
+
+def _joined(root: Path, by_folder: Source, found: LabelFiles, hints: Hints) -> Source:
+    """The class folders, with what agreeing tables add: splits, other columns and loose images."""
+    classes = {entry.file: entry.label for entry in by_folder.entries(NO_SPOOL) if entry.label}
+    try:
+        sources = [_agreeing(root, each, classes, found, hints) for each in found.tables]
+    except WinnowError as error:
+        raise WinnowError(f"{error} {_INSIST}") from error
+
+    def entries(spool: Spool) -> Iterator[Entry]:
+        rows = {row.file: row for source in sources for row in source.entries(spool) if not row.problem}
+        for entry in by_folder.entries(spool):
+            row = rows.get(entry.file or f"{root}/{entry.key}")
+            if row is None:
+                yield entry
+            elif entry.problem:
+                yield row
+            else:
+                is_held_out = entry.split in (None, "train") and row.split not in (None, "train")
+                yield entry._replace(
+                    split=row.split if is_held_out else entry.split, truth=row.truth, record=row.record
+                )
+
+    return replace(by_folder, entries=entries)
+
+
+def _agreeing(
+    root: Path, each: table.Table, classes: dict[str, str], found: LabelFiles, hints: Hints
+) -> Source:
+    """The table, by a label column that divides the images as the folders do."""
+    seen = "holds images of its own"
+    for column in () if each.sheet.images else found.label_columns(each.sheet):
+        source = table.read(str(root), [each], root, replace(hints, label=column))
+        rows = [row for row in source.entries(NO_SPOOL) if row.label and row.file in classes]
+        if (odd := _first_disagreement(rows, classes)) is None:
+            return source
+        seen = f"labels {odd.key} as '{odd.label}'"
+    how = (
+        f"give {each.file} as the source"
+        if each.file and len(found.tables) == 1
+        else "pack with --labels-from files"
+    )
+    raise Header(each.sheet).error(
+        f"it {seen}, which does not fit the folders {some_of(sorted(set(classes.values())))}",
+        f"To use its labels, {how}.",
+    )
+
+
+def _first_disagreement(rows: list[Entry], classes: dict[str, str]) -> Entry | None:
+    """A table may call the classes by other names, such as numbers, but not by each other's."""
+    names = set(classes.values())
+    if odd := next((row for row in rows if row.label in names and row.label != classes[row.file]), None):
+        return odd
+    label_of: dict[str, str] = {}
+    folder_of: dict[str, str] = {}
+    for row in rows:
+        folder = classes[row.file]
+        if (label_of.setdefault(folder, row.label), folder_of.setdefault(row.label, folder)) != (
+            row.label,
+            folder,
+        ):
+            return row
+    return None
