@@ -27,6 +27,9 @@ _TASKS_AHEAD_PER_WORKER = 4
 _LARGE_FILE = 32 * 1024 * 1024  # a stray video or archive must not be read into memory
 _LARGE_FILE_BYTES = Budget(512 * 1024 * 1024)  # across threads
 
+_BLANK_HEADER = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)  # DALI's reader fails on PAX headers
+_BLANK_CHECKSUM = int(_BLANK_HEADER[148:154], 8) - sum(_BLANK_HEADER[124:135])  # without the size's digits
+
 # What became of each row of the listing.
 OUTCOME_SCHEMA = pa.schema(
     [
@@ -159,11 +162,19 @@ def relabelled(tar: bytes, rows: list[Row], old_labels: Iterable[int]) -> bytes:
     return bytes(changed)
 
 
+def _header(name: str, size: int) -> bytes:
+    """What `TarInfo.tobuf` gives, which would take a sixth of the time that small images take to pack."""
+    named, sized = name.encode(), b"%011o" % size
+    header = bytearray(_BLANK_HEADER)
+    header[: len(named)] = named
+    header[124:135] = sized
+    header[148:154] = b"%06o" % (_BLANK_CHECKSUM + sum(named) + sum(sized))
+    return bytes(header)
+
+
 def _append_member(tar: io.BytesIO, name: str, content: bytes) -> int:
     """Returns the offset of the content."""
-    header = tarfile.TarInfo(name)
-    header.size = len(content)
-    tar.write(header.tobuf(tarfile.USTAR_FORMAT))  # DALI's reader fails on PAX headers
+    tar.write(_header(name, len(content)))
     offset = tar.tell()
     tar.write(content)
     tar.write(bytes(-len(content) % tarfile.BLOCKSIZE))

@@ -14,10 +14,9 @@ from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.formats import has_image_suffix
 from winnow.data_pipelines.index import Split
 from winnow.data_pipelines.sources.base import SPLIT_NAMES, Hints, class_name
-from winnow.data_pipelines.sources.delimited import stray_quote
 from winnow.data_pipelines.sources.sheet import ID_NAMES, LABEL_NAMES, PATH_NAMES, Sheet, plain_name
 
-_YES, _NO = ("1", "1.0", "true"), ("0", "0.0", "false")
+_YES, _NO = r"^(true|yes|1([.,]0*)?(e\+?0+)?)$", r"^(false|no|0([.,]0*)?(e\+?0+)?)$"
 # A column is taken for ids if it has this many values, and more than this share of them differ.
 _MIN_IDS, _ID_SHARE = 8, 0.9
 _ROWS_SAMPLED = 20
@@ -45,6 +44,8 @@ class Header:
         self._plain = [plain_name(name) for name in self.names]
 
     def roles(self, hints: Hints) -> Roles:
+        if not self.names and not self.sheet.unread:
+            raise WinnowError(f"{self.sheet.name} is empty. Give each image a row with its path and label.")
         path, key, truth = self.path(), self._find("key"), self._chosen(hints.truth, hints)
         if path is None and self.sheet.images is None:
             raise self.error("no column holds the images' paths", "Name that column `path`.")
@@ -88,23 +89,26 @@ class Header:
         names = [sys.intern(class_name(by_number.get(cell, cell))) for cell in cells.dictionary.to_pylist()]
         labels = [names[number] for number in cells.indices.to_pylist()]
         if (merged := next((name for name in names if "\n" in name or "\r" in name), None)) is not None:
-            raise stray_quote(self.sheet.name, self.sheet.rows[labels.index(merged)])
+            raise WinnowError(
+                f"{self.sheet.name}, row {self.sheet.rows[labels.index(merged)]}: the label runs over several "
+                "lines. Remove the line break, or the stray double quote that takes in the next rows."
+            )
         return labels
 
     def splits(self, column: int | None, has_path: Iterable[object]) -> Iterable[Split | None]:
         if column is None:
             return repeat(self.sheet.split, len(self.sheet.rows))
-        names, spelling = SPLIT_NAMES, "train, val, test or trusted"
         if flag := _FLAG.fullmatch(self._plain[column]):
-            rest: Split = "test" if SPLIT_NAMES[flag[1]] == "train" else "train"
-            names, spelling = dict.fromkeys(_YES, SPLIT_NAMES[flag[1]]) | dict.fromkeys(_NO, rest), "0 or 1"
+            marked = SPLIT_NAMES[flag[1]]
+            rest: Split = "test" if marked == "train" else "train"
+            return [marked if is_marked else rest for is_marked in self._matches(column, _YES)]
         cells = self.sheet.text(column).to_pylist()
-        splits = [names.get(cell.strip().lower()) for cell in cells]
+        splits = [SPLIT_NAMES.get(cell.strip().lower()) for cell in cells]
         for row, cell, split, needed in zip(self.sheet.rows, cells, splits, has_path, strict=True):
             if needed and split is None:
                 raise WinnowError(
-                    f"{self.sheet.name}, row {row}: the split is '{cell}'. Write {spelling}, or rename the "
-                    f"`{self.names[column]}` column."
+                    f"{self.sheet.name}, row {row}: the split is '{cell}'. "
+                    f"Write train, val, test or trusted, or rename the `{self.names[column]}` column."
                 )
         return splits
 
@@ -148,7 +152,7 @@ class Header:
     def looks_like_splits(self, column: int) -> bool:
         if _FLAG.fullmatch(self._plain[column]):
             return self._is_binary(column) and len(self.sheet.counts(column)) > 1
-        cells = pc.utf8_lower(pc.utf8_trim_whitespace(self.sheet.text(column)))
+        cells = self.sheet.words(column)
         named = cells.filter(pc.is_in(cells, pa.array(SPLIT_NAMES, cells.type)))
         return 2 * len(named) > len(cells) and len(named.unique()) > 1
 
@@ -179,16 +183,27 @@ class Header:
     def class_columns(self, candidates: list[int]) -> list[int]:
         """The columns of 0 and 1, if there are several and they mark most rows once."""
         binary = list(filter(self._is_binary, candidates))
-        is_one_hot = len(binary) > 1 and np.mean(self._marks(binary).sum(axis=0) == 1) > 0.5
-        return binary if is_one_hot else []
+        if len(binary) < 2 or np.mean((marks := self._marks(binary).sum(axis=0)) == 1) <= 0.5:
+            return []
+        for at in sorted(set(candidates) - set(binary)):
+            is_clean = self._matches(at, f"{_YES}|{_NO}|^$")
+            if is_clean.mean() > 0.5 and self._matches(at, _YES)[marks == 0].any():
+                odd = int(is_clean.argmin())
+                raise self.error(
+                    f"row {self.sheet.rows[odd]} has neither 0 nor 1 for '{self.names[at]}'",
+                    "Correct that cell.",
+                )
+        return binary
 
     def _is_binary(self, column: int) -> bool:
-        values = self.sheet.counts(column).keys()
-        return bool(values) and values <= {*_YES, *_NO}
+        is_blank = self._matches(column, "^$")
+        return not is_blank.all() and bool((is_blank | self._matches(column, f"{_YES}|{_NO}")).all())
+
+    def _matches(self, column: int, pattern: str) -> np.ndarray:
+        return pc.match_substring_regex(self.sheet.words(column), pattern).to_numpy()
 
     def _marks(self, columns: list[int]) -> np.ndarray:
-        texts = (pc.utf8_lower(pc.utf8_trim_whitespace(self.sheet.text(at))) for at in columns)
-        return np.stack([pc.is_in(text, pa.array(_YES, text.type)).to_numpy() for text in texts])
+        return np.stack([self._matches(at, _YES) for at in columns])
 
     def _marked_classes(self, columns: list[int]) -> list[str]:
         marks, names = self._marks(columns), np.array([class_name(self.names[at]) for at in columns], object)

@@ -111,7 +111,10 @@ def _separated_rows(name: str, text: Iterable[str], separator: str, header: list
             or line - row > MAX_TITLE_LINES
             or any(_holds_rows(cell, separator, len(header)) for cell in cells)
         ):
-            raise stray_quote(name, row)
+            raise WinnowError(
+                f"{name}, row {row}: a double quote is not closed on its line, and takes in the next rows. "
+                "Close or remove it."
+            )
         if any(cell.strip() for cell in cells[len(header) :]):
             raise WinnowError(
                 f"{name}, row {row}: {len(cells)} cells under {len(header)} column names. "
@@ -128,13 +131,6 @@ def _holds_rows(cell: str, separator: str, width: int) -> bool:
         len(parts) > 1
         and (any(map(_names_an_image, parts)) or (len(parts) >= width and not parts[1].startswith(" ")))
         for parts in lines
-    )
-
-
-def stray_quote(name: str, row: int) -> WinnowError:
-    return WinnowError(
-        f"{name}, row {row}: a double quote is not closed on its line, and takes in the next rows. "
-        "Close or remove it."
     )
 
 

@@ -33,7 +33,7 @@ def spellings(path: str) -> tuple[str, ...]:
     return (composed, composed.rpartition(".")[0]) if has_image_suffix(composed) else (composed,)
 
 
-def joined(folder: Path, path: str) -> str:
+def joined(folder: Path | str, path: str) -> str:
     return path if path.startswith("/") else f"{folder}/{path}"
 
 
@@ -61,20 +61,20 @@ class Finder:
             # A bare name in a folder above the table may be any image's.
             paths = sample if start.is_relative_to(self._root) else [path for path in sample if "/" in path]
             if 2 * sum(self._at(start, path) is not None for path in paths) > len(sample):
-                return [self._keyed(start, row.file) for row in rows]
+                return [self._keyed(str(start), row.file) for row in rows]
         found = self._search(table, rows)
         return [
-            (printable(path), f"{self._searched}/{path}") if path else self._keyed(base, row.file)
+            (printable(path), f"{self._searched}/{path}") if path else self._keyed(str(base), row.file)
             for row, path in zip(rows, found, strict=True)
         ]
 
-    def _keyed(self, start: Path, path: str) -> tuple[str, str]:
+    def _keyed(self, start: str, path: str) -> tuple[str, str]:
         path = self._at(start, path) or path
-        inside = str(start).removeprefix(f"{self._root}/")
+        inside = start.removeprefix(f"{self._root}/")
         key = path if inside.startswith("/") or path.startswith("/") else f"{inside}/{path}"
         return printable(key), joined(start, path)
 
-    def _at(self, start: Path, path: str) -> str | None:
+    def _at(self, start: Path | str, path: str) -> str | None:
         """The path as the disk spells it, if it leads to a file."""
         if not path or os.path.isfile(joined(start, path)):  # noqa: PTH113 (a Path a row costs seconds)
             return path or None

@@ -51,9 +51,12 @@ class Sheet:
             name = self.cells.column_names[column]
             raise WinnowError(f"{self.name}: the column '{name}' cannot be read as text: {error}") from error
 
+    def words(self, column: int) -> pa.ChunkedArray:
+        return pc.utf8_lower(pc.utf8_trim_whitespace(self.text(column)))
+
     def counts(self, column: int) -> dict[str, int]:
-        """How often each value occurs, trimmed and in lower case, blanks aside."""
-        counts = pc.utf8_lower(pc.utf8_trim_whitespace(self.text(column))).value_counts()
+        """How often each of the `words` occurs, blanks aside."""
+        counts = self.words(column).value_counts()
         return {count["values"]: count["counts"] for count in counts.to_pylist() if count["values"]}
 
 

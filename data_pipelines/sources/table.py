@@ -50,7 +50,8 @@ def read(name: str, tables: Sequence[Table], root: Path, hints: Hints) -> Source
             base = finder.base(table.folder)
             rows = _rows(header, columns, partial(_is_there, base))
             first_record = spool.keep_columns(_other_columns(header, columns, rows))
-            rows = [row._replace(record=first_record + row.record) for row in rows]
+            if first_record:
+                rows = [row._replace(record=first_record + row.record) for row in rows]
             if embedded:
                 yield from map(_checked, _embedded(table, rows, base, spool, seen))
                 continue
