@@ -49,13 +49,7 @@ def make_dataset(folder, classes=AWKWARD_CLASSES, images=40, held_out=0):
         "uploader": [UPLOADERS[number % len(UPLOADERS)] for number in numbers],
     }
     write_parquet(locate(source / "table.parquet"), pa.table(table))
-    packed = pack(source / "table.parquet", folder / "packed")
-    uploaders = dict(zip(paths, table["uploader"], strict=True))
-    write_parquet(
-        packed.folder / "columns.parquet",
-        pa.table({"uploader": [uploaders[key] for key in packed.keys.to_pylist()]}),
-    )
-    write_json(packed.folder / "dataset.json", packed.manifest.model_copy(update={"columns": ["uploader"]}))
+    pack(source / "table.parquet", folder / "packed")
     return Dataset(folder / "packed")
 
 

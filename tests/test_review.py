@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,7 +16,9 @@ from PIL import Image
 
 from tests.fake_runs import FORMULA, add_copies, exported_changes, make_dataset, make_run
 from tests.servers import fetch
-from winnow import WinnowError, pack
+from tests.test_released_formats import ARCHIVE
+from winnow import WinnowError, export, pack
+from winnow.data_pipelines.sources.table import read_labels
 from winnow.data_pipelines.tables import read_parquet
 from winnow.trainer.commands.review import serving
 from winnow.trainer.report.gallery import Filters
@@ -23,6 +26,7 @@ from winnow.trainer.report.guided_check import GuidedCheck
 from winnow.trainer.report.review import Review
 from winnow.trainer.report.server import create_app
 from winnow.trainer.runs.decisions import Change, decisions_path
+from winnow.trainer.runs.folder import RunFolder
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +138,29 @@ def test_two_servers_on_one_run_lose_nothing_and_share_the_history(run):
     assert {json.loads(line)["format_version"] for line in decisions_path(run).read_text().splitlines()} == {
         2
     }
+
+
+def test_decisions_grow_where_files_cannot_be_appended_to(run, monkeypatch):
+    monkeypatch.setattr("winnow.trainer.runs.decisions.is_local", lambda path: False)
+    keys = [card["key"] for card in cards(Review(run, refit=None), split="train")[:3]]
+    for key in keys:
+        Review(run, refit=None).decide(Change(labels={key: None}))
+    assert exported_changes(run) == dict.fromkeys(keys)
+
+
+@pytest.mark.parametrize("name", ["audit", "finished"])
+def test_a_run_of_the_first_release_can_be_reviewed(name, tmp_path):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    run = RunFolder(tmp_path / name)
+    run.info.write_text(run.info.read_text().replace("/tmp/version-1", str(tmp_path)))
+    client = client_of(run)
+    assert "of 96 labels look wrong" in client.get("/?token=secret").text
+    found = client.post("/api/find?token=secret", json={"filters": {}, "limit": 1}).json
+    (card,) = found["cards"]
+    assert found["total"] == 104 and client.get(f"/image/{card['row']}?token=secret").status_code == 200
+    client.post("/api/decide?token=secret", json={"labels": {card["key"]: None}})
+    assert read_labels(export(run, labels=tmp_path / "fixed.csv")[0])[card["key"]] is None
 
 
 def test_a_refit_reorders_what_is_left_and_keeps_the_original(run, dataset, tmp_path):

@@ -8,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from winnow.data_pipelines.images import UnusableImage, prepare_image
 from winnow.data_pipelines.index import Dataset
 from winnow.data_pipelines.loading.reader import ShardReader
 
@@ -18,7 +19,6 @@ _LARGEST_EMBEDDED, _SMALLEST_EMBEDDED = 800, 64
 _PIXELS_PER_BYTE = 6  # about what a photograph compresses to
 _SAME_PICTURE = 8  # mean difference of two tiny copies, of 255
 _IMAGES_PER_READ = 64  # originals can be megabytes each
-_UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
 class Pictures:
@@ -66,12 +66,11 @@ class Pictures:
         manifest = self._dataset.manifest
         if not manifest.short_side or not manifest.root:
             return None
-        with suppress(*_UNREADABLE):
+        with suppress(OSError, UnusableImage):
             file = Path(manifest.root, self._dataset.keys[sample_id].as_py())
             if file.is_file():
-                with Image.open(file) as opened:
-                    original = ImageOps.exif_transpose(opened).convert("RGB")
-                if np.abs(_tiny(original) - _tiny(stored)).mean() < _SAME_PICTURE:
+                original = _decode(prepare_image(file.read_bytes(), short_side=0).content, None)
+                if original and np.abs(_tiny(original) - _tiny(stored)).mean() < _SAME_PICTURE:
                     return original
         return None
 
@@ -86,13 +85,13 @@ def encode_within(image: Image.Image, max_bytes: int) -> bytes:
         image.thumbnail((side, side), Image.Resampling.HAMMING)
 
 
-def _decode(encoded: memoryview, side: int | None) -> Image.Image | None:
+def _decode(encoded: bytes | memoryview, side: int | None) -> Image.Image | None:
     try:
         opened = Image.open(io.BytesIO(encoded))
         if side:
             opened.draft("RGB", (side, side))
         image = opened.convert("RGB")
-    except _UNREADABLE:
+    except (OSError, Image.DecompressionBombError):
         return None
     if side:
         image.thumbnail((side, side), Image.Resampling.HAMMING)

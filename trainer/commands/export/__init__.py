@@ -11,7 +11,6 @@ from winnow.data_pipelines.storage import Location, exists, locate
 from winnow.trainer.commands.export.corrections import Apply, correct, log_account
 from winnow.trainer.commands.export.destinations import publish, refuse_protected
 from winnow.trainer.commands.export.labels import evaluation_labels, training_labels, write_labels
-from winnow.trainer.commands.export.model import write_onnx, write_timm
 from winnow.trainer.commands.export.staging import Writer, staged
 from winnow.trainer.runs.decision_files import new_decisions, read_decisions
 from winnow.trainer.runs.decisions import UNDECIDED, Decisions
@@ -65,8 +64,11 @@ def export(
     decisions_file = locate(decisions) if decisions else None
 
     writers = _table_writers(folder, tables, decisions_file, apply) if tables else {}
-    writers |= dict.fromkeys(timm_folders, partial(write_timm, folder))
-    writers |= dict.fromkeys(onnx_files, partial(write_onnx, folder))
+    if timm_folders or onnx_files:
+        from winnow.trainer.commands.export.model import write_onnx, write_timm  # loads torch
+
+        writers |= dict.fromkeys(timm_folders, partial(write_timm, folder))
+        writers |= dict.fromkeys(onnx_files, partial(write_onnx, folder))
     with staged(writers) as files:
         refuse_protected(files, folder, decisions_file)
         publish(files, own_folder, overwrite)

@@ -39,6 +39,7 @@ function showStatus({ changed, kept, dropped, waiting, remaining, canUndo, canRe
   } else if (page.canJudge) {
     sentences.push(`By Winnow's own estimate, about ${number(remaining)} errors remain.`);
   }
+  if (check && !waiting) sentences.push("The filter “Not flagged” goes on with the next most suspect.");
   byId("remaining").textContent = sentences.join(" ");
   if (!check) return;
   byId("check").hidden = check.answers === check.next;
