@@ -171,6 +171,7 @@ LAYOUTS = {
         FOLDERS
         | {
             "labels.txt": "\n".join(PETS),
+            "budget.csv": "für,€".encode("cp1252"),
             "README.txt": "Version 2 of the set",
             "credits.csv": lines("file,author,license", "{pet}/{n}.jpg,Ann,CC {c}"),
             "predictions.csv": lines("key,label", "{pet}/{n}.jpg,cat"),
@@ -242,6 +243,21 @@ REFUSED = {
         FOLDERS | {"annotations.xml": "<a/>"},
         "annotations.xml seems to hold labels",
         {"labels_from": "folders"},
+    ),
+    "a table in another encoding": (
+        FOLDERS | {"info.csv": SWAPPED.encode("utf-16")},
+        "info.csv.*UTF-8",
+        None,
+    ),
+    "a list of training images": (
+        FOLDERS | {"train.txt": lines("", "{pet}/{n}.jpg")},
+        "train.txt seems",
+        None,
+    ),
+    "a broken test table": (
+        LAYOUTS["ids for each split"][0] | {"test.csv": 'id,label\n0,"0\n1,1\n'},
+        "test.csv, row 2.*quote",
+        None,
     ),
     "a table of other images": (
         FOLDERS | {"labels.csv": "id,kind\nx,a\ny,a"},

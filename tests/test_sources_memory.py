@@ -96,6 +96,11 @@ def test_splits_and_other_columns():
     assert dataset.columns()["age"][6].as_py() == 4
 
 
+def test_torch_datasets_by_split():
+    data = TensorDataset(TENSOR, torch.tensor(LABELS))
+    assert list(stored(pack({"train": data, "test": Subset(data, [4])}, "out"), "test")) == ["test/0"]
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [

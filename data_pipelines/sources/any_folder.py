@@ -3,6 +3,7 @@
 Where only one of the two is there, that is read. Where both are, they must agree. Otherwise the user decides.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -34,7 +35,7 @@ def read(root: Path, hints: Hints) -> Source:
     if found.tables:
         source = _joined(root, by_folder, found, hints) if has_classes else _from_tables(root, found, hints)
     else:
-        _refuse_unread(root, found, classes if has_classes else [])
+        _refuse_unread(found, classes if has_classes else [])
         if wants_files or (hints.role == "train" and hints.truth):
             raise WinnowError(
                 f"{root} holds no table of its images' labels. Give the table itself as the source."
@@ -46,12 +47,14 @@ def read(root: Path, hints: Hints) -> Source:
     return source
 
 
-def _refuse_unread(root: Path, found: LabelFiles, classes: list[Path]) -> None:
+def _refuse_unread(found: LabelFiles, classes: list[Path]) -> None:
+    """Beside class folders, a file is harmless if it names no image, and lists them or claims nothing."""
     for file, reason in found.unread.items():
         with file.open("rb") as stream:
-            text = stream.read(_TEXT_SEARCHED).decode(errors="replace")
-        # A file that names every class folder bears them out.
-        if not classes or not all(folder.name in text for folder in classes):
+            text = stream.read(_TEXT_SEARCHED).replace(b"\0", b"").decode(errors="replace")
+        names_images = any(map(has_image_suffix, re.findall(r"\w\.\w+", text)))
+        lists_classes = all(folder.name in text for folder in classes)
+        if not classes or names_images or (found.is_named_for_labels(file) and not lists_classes):
             raise WinnowError(
                 f"{file} seems to hold labels, but was not read. {reason} "
                 f"Give a table of paths and labels as the source. {_INSIST if classes else ''}".strip()
@@ -62,7 +65,7 @@ def _from_tables(root: Path, found: LabelFiles, hints: Hints) -> Source:
     # A table that cannot be read would leave a split, or a part of one, out.
     suffixes = {each.file.suffix for each in found.tables if each.file}
     for file, reason in found.broken.items():
-        if file.suffix in suffixes and named_split(str(file.relative_to(root))) in ("train", "val"):
+        if file.suffix in suffixes and named_split(str(file.relative_to(root))):
             raise WinnowError(reason)
     source = table.read(str(root), _with_splits(root, found.tables), root, hints)
     names = some_of(list(dict.fromkeys(each.sheet.name.removeprefix(f"{root}/") for each in found.tables)))

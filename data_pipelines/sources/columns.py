@@ -90,7 +90,7 @@ class Header:
         labels = [names[number] for number in cells.indices.to_pylist()]
         if (merged := next((name for name in names if "\n" in name or "\r" in name), None)) is not None:
             raise WinnowError(
-                f"{self.sheet.name}, row {self.sheet.rows[labels.index(merged)]}: the label runs over several "
+                f"{self.sheet.name}, row {self.sheet.rows[labels.index(merged)]}: the label has several "
                 "lines. Remove the line break, or the stray double quote that takes in the next rows."
             )
         return labels

@@ -28,6 +28,8 @@ def read(name: str, content: bytes) -> Sheet:
         found = find_header(readings)
         if found is None:
             found = _named_header({" ": [line.split() for line in top]}, (*PATH_NAMES, *ID_NAMES), len(top))
+        if found is None and {len(line.split()) for line in top} - {0} == {1}:
+            found = "\t", ["path"], 0
         if found is None:
             return from_rows(name, ("path", "label"), _listed_rows(name, top, text))
         separator, header, start = found
@@ -143,7 +145,7 @@ def _listed_rows(name: str, top: list[str], text: Iterable[str]) -> Rows:
         len(words) > 1 and (words[-1].lower() in SPLIT_NAMES or re.fullmatch(r"[-\d.]+", "".join(words[-2:])))
         for words in labels
     )
-    if has_more_fields:  # or no line has a label
+    if has_more_fields:  # or there are no lines
         raise WinnowError(
             f"{name} has no header, and its lines are not each a path and a label. "
             "Its first row should be like: path,label"

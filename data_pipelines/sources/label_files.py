@@ -82,6 +82,9 @@ class LabelFiles:
 
         return [header.names[at] for at in filter(could_be, others)]
 
+    def is_named_for_labels(self, file: Path) -> bool:
+        return bool(_LABEL_WORDS.search(str(file.relative_to(self._root)).lower()) or named_split(file.name))
+
     def _survey(self) -> tuple[list[Path], dict[str, list[tuple[str, str]]]]:
         """The files that stand alone, and by suffix the pairs of an image and a file of the same name."""
         alone: list[Path] = []
@@ -110,11 +113,11 @@ class LabelFiles:
         }
 
     def _try_table(self, file: Path) -> None:
-        name, suffix = str(file.relative_to(self._root)).lower(), file.suffix.lower()
-        if "submission" in name:  # Kaggle's form for answers, filled with made-up ones
+        suffix = file.suffix.lower()
+        if "submission" in file.name.lower():  # Kaggle's form for answers, filled with made-up ones
             return
         split = named_split(file.name) or named_split(str(file.parent.relative_to(self._root)))
-        is_meant = bool(_LABEL_WORDS.search(name) or named_split(file.name))
+        is_meant = self.is_named_for_labels(file)
         reason = "Winnow does not read that kind of file."
         try:
             for sheet in table_files.read_sheets(UPath(file)) if suffix in table_files.SUFFIXES else ():

@@ -25,8 +25,8 @@ from winnow.data_pipelines.sources.base import SPLIT_NAMES, Entry, Hints, Source
 from winnow.data_pipelines.sources.sheet import LABEL_NAMES, Embedded, Sheet, array_of, plain_name
 
 ACCEPTED = (
-    "Give a path or a URL; a pandas or Arrow table; a Hugging Face Dataset or DatasetDict; "
-    "or a torch Dataset, with a length, of (image, label) pairs."
+    "Give a path or a URL; a pandas or Arrow table; a Hugging Face Dataset; a torch Dataset, with a length, "
+    "of (image, label) pairs; or a dict of one kind of these by split, such as a DatasetDict."
 )
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
@@ -37,19 +37,28 @@ def read(data: Any, hints: Hints) -> Source:
     parts = {SPLIT_NAMES[key.lower()]: part for key, part in data.items()} if by_split else {None: data}
     sheets = [_sheet(f"{name}'s {split}" if split else name, part) for split, part in parts.items()]
     if all(sheets):
+        here = Path.cwd()
         tables = [
-            table.Table(replace(sheet, split=split), Path.cwd())
+            table.Table(replace(sheet, split=split), here)
             for split, sheet in zip(parts, sheets, strict=True)
             if sheet
         ]
-        return table.read(name, tables, Path.cwd(), hints)
-    if (
-        _is_a(data, "torch", "Dataset")
-        and not _is_a(data, "torch", "IterableDataset")
-        and hasattr(data, "__len__")
-    ):
-        return _torch_source(name, data)
-    raise WinnowError(f"Winnow cannot read images from this {type(data).__name__}. {ACCEPTED}")
+        return table.read(name, tables, here, hints)
+    if not all(map(_is_torch_dataset, parts.values())):
+        raise WinnowError(f"Winnow cannot read images from this {type(data).__name__}. {ACCEPTED}")
+    sources = {split: _torch_source(name, part) for split, part in parts.items()}
+
+    def entries(spool: Spool) -> Iterator[Entry]:
+        for split, source in sources.items():
+            for entry in source.entries(spool):
+                yield entry._replace(key=f"{split}/{entry.key}", split=split) if split else entry
+
+    return replace(next(iter(sources.values())), entries=entries)
+
+
+def _is_torch_dataset(data: object) -> bool:
+    is_indexed = _is_a(data, "torch", "Dataset") and not _is_a(data, "torch", "IterableDataset")
+    return is_indexed and hasattr(data, "__len__")
 
 
 def _is_a(data: object, package: str, name: str) -> bool:
