@@ -80,6 +80,7 @@ def test_absolute_paths_are_keys_as_they_are(tmp_path, table):
         ("img/0.jpg 3 10 20\nimg/1.jpg 4 10 20\n", "no header.*path,label"),
         ("img/0.jpg a train\nimg/1.jpg b test\n", "no header.*path,label"),
         ("img/0.jpg,a,b\nimg/1.jpg,c,d\n", "which column is the label.*column 1, column 2, column 3"),
+        ("id,name,label\n70,a,b\n", "no image was found for its column 'id'.*id, name, label.*--images"),
         ("what,why,how\na,b,c\n", "no column holds the images' paths. The columns are what, why, how"),
         (CLEAN + 'img/4.jpg,"NA\nimg/5.jpg,NA"\n', "row 6.*quote"),
         (CLEAN + 'img/4.jpg,"NA\nimg/5.jpg,NA', "row 6.*quote"),

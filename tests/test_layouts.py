@@ -132,6 +132,18 @@ LAYOUTS = {
         },
         3,
     ),
+    "ids that lost their zeros": (images("img/00{n}.JPG") | {"a.csv": lines("Scan,label", "{n},{pet}")}, 0),
+    "inside a top folder": (images("pets/train/{pet}/{n}.jpg") | images("pets/test/{pet}/{n}.jpg", TEST), 3),
+    "split folders and their table": (
+        images("train/{pet}/{n}.jpg")
+        | images("test/{pet}/{n}.jpg", TEST)
+        | {
+            "a.csv": lines("filepaths,labels,data set", "{s}/{pet}/{n}.jpg,{pet},{s}", BOTH)
+            + "\na\0/b.jpg,cat,test"
+        },
+        3,
+    ),
+    "class folders with boxes": (FOLDERS | beside("{pet}/{n}.xml", "<name>{pet}</name>"), 0),
     "workbook": (images("scans/{n}.jpg") | {"labels.xlsx": workbook(Labels=TRAIN)}, 0),
     "a sheet for each split": (
         images("scans/{n}.jpg", BOTH) | {"a.xlsx": workbook(Train=TRAIN, Test=TEST)},
@@ -299,6 +311,13 @@ REFUSED = {
             "holdout.csv": lines("file,label", "{n}.jpg,{pet}", TEST),
         },
         "train.csv and .*holdout.csv belong together",
+        None,
+    ),
+    "xml beside": (FOLDERS | beside("{pet}/{n}.xml", "<name>owl</name>"), "0.xml seems to hold labels", None),
+    "other split names": (
+        images("{n}.jpg", BOTH)
+        | {"a.csv": lines("path,label,phase", "{n}.jpg,{pet},{s}", BOTH).replace("test", "dev")},
+        "--split-column 'phase'",
         None,
     ),
     "labels in names": (images("{pet}.{n}.jpg"), "--labels-from names", {"labels_from": "names"}),

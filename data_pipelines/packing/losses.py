@@ -11,7 +11,7 @@ from winnow.data_pipelines.formats import has_image_suffix
 from winnow.data_pipelines.images import NOT_AN_IMAGE
 from winnow.data_pipelines.sources.base import some_of
 
-_MIN_COPIES, _COPY_SHARE = 4, 0.9
+_MIN_COPIES, _COPY_SHARE = 3, 0.9
 
 
 class Loss(NamedTuple):
@@ -42,9 +42,11 @@ def refuse_heavy_losses(source: str, losses: Iterable[Loss], kept: Mapping[str, 
 
 def refuse_copied_folder(source: str, classes: list[str], labels: np.ndarray, digests: np.ndarray) -> None:
     """A folder such as all/ or "cat - Copy/" is no class: nearly all its files lie in other folders too."""
-    pairs = np.unique(np.stack([digests, labels.astype(np.uint64)], axis=1), axis=0)
-    _, image, folders = np.unique(pairs[:, 0], return_inverse=True, return_counts=True)
-    owner = pairs[:, 1].astype(np.int64)
+    order = np.lexsort((labels, digests))
+    labels, digests = labels[order], digests[order]
+    is_first = np.append(True, (digests[1:] != digests[:-1]) | (labels[1:] != labels[:-1]))
+    owner = labels[is_first]  # of each distinct image in each folder
+    _, image, folders = np.unique(digests[is_first], return_inverse=True, return_counts=True)
     copies = np.bincount(owner, folders[image] > 1, len(classes))
     copies[copies < np.maximum(_MIN_COPIES, _COPY_SHARE * np.bincount(owner, minlength=len(classes)))] = 0
     if copies.any():

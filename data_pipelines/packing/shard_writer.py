@@ -83,7 +83,8 @@ def _read(file: str, start: int, size: int) -> bytes:
         path = locate(file)
         return with_retries(path, lambda: path.fs.cat_file(path.path, start=start, end=start + size))
     try:
-        with open(file, "rb") as stream:  # noqa: PTH123 (a Path for each of a million files costs seconds)
+        # A whole file needs no buffer, and opening one costs system calls.
+        with open(file, "rb", buffering=0 if start == WHOLE_FILE else -1) as stream:  # noqa: PTH123
             if start == WHOLE_FILE:
                 return stream.read()
             stream.seek(start)

@@ -31,6 +31,9 @@ def read(root: Path, hints: Hints) -> Source:
     )
     has_classes = len(classes) > 1 and doubt is None and not wants_files
     found = LabelFiles(root, hints, has_classes)
+    is_wrapped = len(classes) == 1 and classes[0].parent == root and folders.is_split(classes[0])
+    if is_wrapped and not any(each.folder == root and each.file for each in found.tables):
+        return read(classes[0], hints)  # the archive's own top folder
     by_folder = replace(folders.read(root), is_inferred=True)
     if found.tables:
         source = _joined(root, by_folder, found, hints) if has_classes else _from_tables(root, found, hints)
@@ -54,7 +57,11 @@ def _refuse_unread(found: LabelFiles, classes: list[Path]) -> None:
             text = stream.read(_TEXT_SEARCHED).replace(b"\0", b"").decode(errors="replace")
         names_images = any(map(has_image_suffix, re.findall(r"\w\.\w+", text)))
         lists_classes = all(folder.name in text for folder in classes)
-        if not classes or names_images or (found.is_named_for_labels(file) and not lists_classes):
+        if (
+            not classes
+            or names_images
+            or ((found.is_named_for_labels(file) or file.suffix == ".xml") and not lists_classes)
+        ):
             raise WinnowError(
                 f"{file} seems to hold labels, but was not read. {reason} "
                 f"Give a table of paths and labels as the source. {_INSIST if classes else ''}".strip()
@@ -107,7 +114,11 @@ def _with_splits(root: Path, tables: list[table.Table]) -> list[table.Table]:
 
 def _joined(root: Path, by_folder: Source, found: LabelFiles, hints: Hints) -> Source:
     """The class folders, with what agreeing tables add: splits, other columns and loose images."""
-    classes = {entry.file: entry.label for entry in by_folder.entries(NO_SPOOL) if entry.label}
+    classes = {entry.file: entry.label for entry in by_folder.entries(NO_SPOOL) if entry.file}
+    if hints.split is None and any(
+        entry.split not in (None, "train") for entry in by_folder.entries(NO_SPOOL) if entry.file
+    ):
+        hints = replace(hints, split="")  # the folders have settled that
     try:
         sources = [_agreeing(root, each, classes, found, hints) for each in found.tables]
     except WinnowError as error:

@@ -125,7 +125,7 @@ def some_of(names: Sequence[str], shown: int = 5) -> str:
 
 def printable(file_name: str) -> str:
     """A file's name as valid text, which it need not be."""
-    return os.fsencode(file_name).decode(errors="backslashreplace")
+    return file_name if file_name.isascii() else os.fsencode(file_name).decode(errors="backslashreplace")
 
 
 def unprintable(text: str) -> str:

@@ -66,14 +66,18 @@ class Header:
         return [at for at in columns if self._plain[at] in LABEL_NAMES]
 
     def path(self) -> int | None:
-        """By its name, else by holding images' names, else by a name that ids have."""
+        """By its name, by holding images' names, by a name that ids have, or as the label's only partner."""
         if (named := self._first(PATH_NAMES)) is not None or self.sheet.images:
             return named
         for at in range(len(self.names)):
             cells = [cell.strip() for cell in self.sheet.text(at)[:_ROWS_SAMPLED].to_pylist() if cell]
             if 2 * sum(has_image_suffix(cell) and "://" not in cell for cell in cells) > len(cells):
                 return at
-        return self._first(ID_NAMES)
+        if (named := self._first(ID_NAMES)) is not None:
+            return named
+        columns = self.others(set())
+        rest = [at for at in columns if not self.usual_labels([at])]
+        return rest[0] if (len(columns), len(rest)) == (2, 1) else None
 
     def holds_ids(self, column: int) -> bool:
         counts = self.sheet.counts(column)
@@ -154,7 +158,10 @@ class Header:
             return self._is_binary(column) and len(self.sheet.counts(column)) > 1
         cells = self.sheet.words(column)
         named = cells.filter(pc.is_in(cells, pa.array(SPLIT_NAMES, cells.type)))
-        return 2 * len(named) > len(cells) and len(named.unique()) > 1
+        splits = {SPLIT_NAMES[name] for name in named.unique().to_pylist()}
+        # Beside train, any other value is a split too, such as dev or holdout.
+        has_several = len(splits) > 1 or ("train" in splits and len(cells.unique()) > 1)
+        return has_several and 2 * len(named) > len(cells)
 
     def _label(self, others: list[int]) -> list[int]:
         lists = [name for name in self.sheet.unread if plain_name(name) in LABEL_NAMES]

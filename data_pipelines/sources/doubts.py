@@ -28,7 +28,9 @@ def doubt_about(classes: list[Path]) -> str | None:
     names = [folder.name for folder in classes]
     listed = some_of([f"{name}/" for name in names])
     as_splits = "Rename them train/ and test/, or run `winnow pack TRAIN_FOLDER --test TEST_FOLDER`."
-    as_table = "Give a table of the images and their labels as the source."
+    as_table = (
+        "Give a table of the labels as the source. If they are in the images' names, use --labels-from names."
+    )
     if len(classes) < 2:
         return None
     subfolders = [{subfolder.name for subfolder in children(folder)[1]} for folder in classes]

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from pathlib import Path
 
 from winnow.data_pipelines.errors import WinnowError
@@ -52,6 +53,10 @@ def class_folders(source: Path) -> list[Path]:
     return list(filter(holds_images_at_any_depth, folders))
 
 
+def is_split(source: Path) -> bool:
+    return _has_split_folders(children(source)[1])
+
+
 def list_images(location: Location) -> Iterable[tuple[str, Path]]:
     """The key and path of one file, or of each file under a folder. Names cannot tell which are images."""
     path = local_path(location)
@@ -79,11 +84,13 @@ def children(folder: Path) -> tuple[list[str], list[Path]]:
     files: list[str] = []
     folders: list[Path] = []
     if not any(marks <= found.keys() for marks in _OUR_FOLDERS):
-        for name in sorted(name for name in found if not is_junk(name)):
+        for name in sorted(filterfalse(is_junk, found)):
             child = found[name]
-            if Path(child).is_dir() if child.is_symlink() else child.is_dir():
+            if child.is_file(follow_symlinks=False):
+                files.append(child.path)
+            elif Path(child).is_dir():
                 folders.append(Path(child))
-            elif child.is_symlink() or child.is_file():  # a broken link is reported; a pipe would hang
+            elif child.is_symlink():  # a broken link is reported; a pipe would hang
                 files.append(child.path)
     return files, folders
 

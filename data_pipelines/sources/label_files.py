@@ -1,5 +1,6 @@
 """The files in a folder that may hold its images' labels."""
 
+import os
 import re
 from collections import defaultdict
 from dataclasses import replace
@@ -38,6 +39,7 @@ _LABEL_WORDS = re.compile(r"label|annot|truth|target|(?<![a-z])gt(?![a-z])")
 _DESCRIPTIONS = re.compile(
     r".*(author|caption|credit|date|format|hash|height|licen[cs]e|md5|photographer|sha\d+|size|source|time|url|width).*"
 )
+_OTHER_KIND = "Winnow does not read that kind of file."
 _MAX_TEXT_TABLES = 20  # in one folder. More are notes on single images
 _SIDECARS_SAMPLED = 64
 _MIN_SIDECAR_SHARE = 0.1
@@ -58,6 +60,7 @@ class LabelFiles:
         for suffix in sidecars.SUFFIXES:
             if suffix in beside and not self.tables:
                 self._try_sidecars(beside[suffix])
+        self._note_xml(beside.get(".xml", []))
 
     def label_columns(self, sheet: Sheet) -> list[str | None]:
         """The columns that could be the label. None stands for a column for each class."""
@@ -118,7 +121,7 @@ class LabelFiles:
             return
         split = named_split(file.name) or named_split(str(file.parent.relative_to(self._root)))
         is_meant = self.is_named_for_labels(file)
-        reason = "Winnow does not read that kind of file."
+        reason = _OTHER_KIND
         try:
             for sheet in table_files.read_sheets(UPath(file)) if suffix in table_files.SUFFIXES else ():
                 header = Header(sheet)
@@ -163,6 +166,13 @@ class LabelFiles:
             if not file.lower().endswith(_SUFFIXES)
             for name in spellings(file.rpartition("/")[2])
         }
+
+    def _note_xml(self, pairs: list[tuple[str, str]]) -> None:
+        """Boxes are often kept beside the images of class folders, and then name the class."""
+        for image, file in pairs[:: len(pairs) // _SIDECARS_SAMPLED + 1]:
+            if not self._has_classes or os.fsencode(Path(image).parent.name) not in Path(file).read_bytes():
+                self.unread[Path(file)] = _OTHER_KIND
+                return
 
     def _try_sidecars(self, pairs: list[tuple[str, str]]) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from winnow.data_pipelines.sources.base import Entry, Hints, named_split, printa
 from winnow.data_pipelines.sources.folders import walk
 
 _ROWS_SAMPLED = 200
+_LEADING_ZEROS = re.compile(r"(?<![^/])0+(?=\d+$)")
 # Tables in a folder of such a name describe the folder above.
 _TABLE_FOLDERS = ("annotation", "annotations", "csv", "info", "labels", "lists", "meta", "metadata", "splits")
 
@@ -28,9 +30,15 @@ def exact_path(cell: str, is_there: Callable[[str], bool]) -> str:
 
 
 def spellings(path: str) -> tuple[str, ...]:
-    """What a table may call a file, with accents composed. An image's extension is optional."""
+    """What a table may call a file, the fullest first, with accents composed.
+
+    An image's extension is optional, and spreadsheets drop the zeros in front of a number.
+    """
     composed = unicodedata.normalize("NFC", path)
-    return (composed, composed.rpartition(".")[0]) if has_image_suffix(composed) else (composed,)
+    if not has_image_suffix(composed):
+        return (composed,)
+    stem, _, suffix = composed.rpartition(".")
+    return tuple(dict.fromkeys([f"{stem}.{suffix.lower()}", stem, _LEADING_ZEROS.sub("", stem)]))
 
 
 def joined(folder: Path | str, path: str) -> str:
@@ -95,7 +103,7 @@ class Finder:
         if folder not in self._listings:
             listing: dict[str, list[str]] = defaultdict(list)
             self._listings[folder] = listing
-            for name in sorted(os.listdir(folder)) if os.access(f"{folder}/.", os.R_OK) else ():  # noqa: PTH208
+            for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():  # noqa: PTH112, PTH208
                 for spelling in spellings(name):
                     listing[spelling].append(name)
         return self._listings[folder].get(spellings(wanted)[0], otherwise)

@@ -18,7 +18,7 @@ from winnow.data_pipelines.sources.base import SPLIT_NAMES, Entry, Hints, Source
 from winnow.data_pipelines.sources.columns import Header, Roles
 from winnow.data_pipelines.sources.locating import Finder, joined
 from winnow.data_pipelines.sources.locating import exact_path as exact_path
-from winnow.data_pipelines.sources.sheet import Sheet
+from winnow.data_pipelines.sources.sheet import PATH_NAMES, Sheet, plain_name
 from winnow.data_pipelines.sources.table_files import SUFFIXES as SUFFIXES
 from winnow.data_pipelines.sources.table_files import read_sheets
 from winnow.data_pipelines.storage import Location, exists, locate
@@ -61,6 +61,7 @@ def read(name: str, tables: Sequence[Table], root: Path, hints: Hints) -> Source
                     rows, finder.locate(table.sheet.name, rows, table.folder), strict=True
                 )
             ]
+            _require_some_image(header, columns, rows)
             if not hints.as_released and hints.split is None:
                 rows = _split_by_folder(rows)
             for row in map(_checked, rows):
@@ -135,6 +136,20 @@ def _other_columns(header: Header, roles: Roles, rows: list[Entry]) -> pa.Table:
     used = roles.used() - ({roles.path} - {roles.key} if has_ids else set())
     by_name = {header.names[at]: at for at in reversed(header.others(used))}
     return header.sheet.cells.select(sorted(by_name.values())).replace_schema_metadata()
+
+
+def _require_some_image(header: Header, roles: Roles, rows: list[Entry]) -> None:
+    """If the path column was itself a guess, the fault may lie there."""
+    name = "" if roles.path is None else header.names[roles.path]
+    if (
+        rows
+        and plain_name(name) not in ("", *PATH_NAMES)
+        and not any(os.path.lexists(row.file) for row in rows)
+    ):
+        raise header.error(
+            f"no image was found for its column '{name}', such as {rows[0].key}",
+            "Say where the images are with --images DIR, or name the column that has their names `path`.",
+        )
 
 
 def _checked(row: Entry) -> Entry:
