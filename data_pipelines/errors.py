@@ -5,7 +5,7 @@ from types import ModuleType
 
 # Named one by one, because Winnow itself is installed from a checkout and not from an index.
 EXTRA_PACKAGES = {
-    "cloud": "aiohttp gcsfs s3fs",
+    "cloud": "'aiohttp>=3.12' 'gcsfs>=2026.12' s3fs",
     "dali-cuda12": "'nvidia-dali-cuda120>=2.4'",
     "dali-cuda13": "'nvidia-dali-cuda130>=2.4'",
     "onnx": "onnx onnxscript",

@@ -1,7 +1,8 @@
 """Local folders and object stores behind one path type."""
 
+import errno
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
@@ -18,6 +19,7 @@ T = TypeVar("T")
 RETRY_SECONDS = 60
 PARALLEL_REQUESTS = 32
 _SILENCE_SECONDS = 20
+_SLOWEST_UPLOAD = 256 * 1024  # bytes a second
 _WEB = ("http", "https")
 _CLIENTS = {"s3": "s3fs", "gs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
 # Asking again cannot change these answers.
@@ -49,14 +51,24 @@ def url_scheme(url: Location) -> str:
 
 def _client_options(scheme: str) -> dict[str, Any]:
     """Make a client give up on a silent server, and leave the retrying to `with_retries`."""
-    client = import_extra(_CLIENTS[scheme], "cloud")
+    import_extra(_CLIENTS[scheme], "cloud")
     if scheme == "s3":
         limits = {"read_timeout": _SILENCE_SECONDS, "retries": {"total_max_attempts": 1}}
         return {"config_kwargs": limits | {"max_pool_connections": PARALLEL_REQUESTS}}
+    # A limit on the whole request would also end a long download that is going well.
+    aiohttp = import_extra("aiohttp", "cloud")
+    timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
     if scheme in _WEB:
-        timeout = client.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
         return {"client_kwargs": {"timeout": timeout}}
-    return {}
+    return {"requests_timeout": timeout, "session_kwargs": {"middlewares": (_time_out_once,)}}
+
+
+async def _time_out_once(request: object, send: Callable[[Any], Awaitable[T]]) -> T:
+    """gcsfs repeats a request six times after aiohttp's kind of timeout, but not after Python's."""
+    try:
+        return await send(request)
+    except TimeoutError as error:
+        raise TimeoutError(str(error)) from error
 
 
 def is_local(path: UPath) -> bool:
@@ -79,7 +91,8 @@ def with_retries(path: UPath, action: Callable[[], T]) -> T:
             lambda error: isinstance(error, Exception) and not isinstance(error, _FINAL_ERRORS)
         ),
         wait=tenacity.wait_exponential(multiplier=0.2, max=2),
-        stop=tenacity.stop_after_delay(RETRY_SECONDS),
+        # A large transfer may fail for the first time after longer than that.
+        stop=tenacity.stop_after_delay(RETRY_SECONDS) & tenacity.stop_after_attempt(2),
     )
     try:
         return attempts(attempt)
@@ -100,6 +113,8 @@ def _real_error(path: UPath, error: BaseException) -> BaseException:
     is_refusal = (
         isinstance(error, PermissionError)
         or getattr(error, "status", None) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+        or getattr(error, "code", None) == HTTPStatus.UNAUTHORIZED  # gcsfs's 401
+        or (type(error) is OSError and str(error).startswith("Forbidden: "))  # and its 403
         or type(error).__name__ == "NoCredentialsError"  # botocore's, which may not be installed
     )
     if is_refusal:
@@ -145,7 +160,7 @@ def write_file(path: UPath, content: bytes) -> None:
     """Write a file so that readers see all of it or none of it."""
     require_writable(path)
     if not is_local(path):
-        with_retries(path, lambda: path.fs.pipe_file(path.path, content))  # an upload is atomic
+        with_retries(path, lambda: _upload(path, content))  # an upload is atomic
         return
     partial = Path(f"{path}.partial")
     try:
@@ -159,3 +174,39 @@ def write_file(path: UPath, content: bytes) -> None:
         if partial.is_file():
             partial.unlink()
         raise path_mistake(error) or StorageError(f"Could not write {path}: {error.strerror}.") from error
+
+
+def _upload(path: UPath, content: bytes, **conditions: Any) -> None:
+    # The clients time a server's silence only once they have sent everything.
+    deadline = _SILENCE_SECONDS + len(content) / _SLOWEST_UPLOAD
+    path.fs.pipe_file(path.path, content, timeout=deadline, **conditions)
+
+
+def object_version(path: UPath) -> str | None:
+    """What changes whenever an object in a bucket gets other content. None if there is no such object."""
+    try:
+        info = with_retries(path, lambda: path.fs.info(path.path))
+    except FileNotFoundError:
+        return None
+    return info["ETag" if path.protocol == "s3" else "generation"]
+
+
+def write_if_unchanged(path: UPath, content: bytes, version: str | None) -> None:
+    """Write an object only if it still has `version`.
+
+    Read it to learn who wrote it: a repeated request is refused even if the first one went through.
+    """
+    require_writable(path)
+    on_s3 = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
+    conditions = on_s3 if path.protocol == "s3" else {"if_generation_match": int(version or 0)}
+
+    def attempt() -> None:
+        try:
+            _upload(path, content, **conditions)
+        except OSError as error:
+            if error.errno == errno.ENOSYS:  # some servers that speak S3 know no conditions
+                _upload(path, content)
+            elif object_version(path) == version:  # so the condition was not the cause
+                raise
+
+    with_retries(path, attempt)

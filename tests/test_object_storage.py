@@ -21,9 +21,18 @@ from winnow.data_pipelines.index import Dataset
 from winnow.data_pipelines.loading import reader as reader_module
 from winnow.data_pipelines.loading.reader import ShardReader
 from winnow.data_pipelines.packing.pack import pack
-from winnow.data_pipelines.storage import exists, list_names, locate, read_file, write_file
+from winnow.data_pipelines.storage import (
+    exists,
+    list_names,
+    locate,
+    object_version,
+    read_file,
+    write_file,
+    write_if_unchanged,
+)
 from winnow.trainer.cli import main
 from winnow.trainer.models.weights import load_delivered_model
+from winnow.trainer.runs import lease
 from winnow.trainer.runs.folder import RunFolder
 
 QUICK_LEASE = Assign("winnow.trainer.runs.lease", "_BEAT_SECONDS", 0.1)
@@ -194,6 +203,38 @@ def test_a_job_that_was_replaced_while_silent_writes_nothing_more(jobs, out, tmp
     gate.open()
     assert "Another job is writing" in first.expect(73)
     assert (list_names(run.checkpoints), read_file(run.metrics)) == before
+
+
+@pytest.mark.servers
+def test_a_conditional_write_replaces_only_the_version_that_it_names(out):
+    file = locate(out) / "file"
+    write_if_unchanged(file, b"of a missing version", '"0"')
+    write_if_unchanged(file, b"first", None)
+    write_if_unchanged(file, b"also first", None)
+    assert read_file(file) == b"first"
+    first = object_version(file)
+    write_if_unchanged(file, b"second", first)
+    write_if_unchanged(file, b"also second", first)
+    assert read_file(file) == b"second"
+
+
+@pytest.mark.servers
+@pytest.mark.parametrize("late", [1, 2], ids=["claim", "renewal"])
+def test_a_late_write_does_not_undo_the_claim_of_another_job(out, monkeypatch, late):
+    folder, writes = locate(out), []
+
+    def overtaken(file, *arguments):
+        if len(writes) + 1 == late:
+            write_file(file, b"another job")
+        write_if_unchanged(file, *arguments)
+        writes.append(file)
+
+    monkeypatch.setattr(lease, "_BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "write_if_unchanged", overtaken)
+    with pytest.raises(lease.FolderBusy), lease.lease(folder):
+        wait_for(lambda: len(writes) >= late, "the late write")
+        lease.confirm_lease(folder)
+    assert read_file(writes[0]) == b"another job"
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from upath import UPath
 
 from winnow.data_pipelines.errors import StorageError, WinnowError
-from winnow.data_pipelines.storage import is_local, read_file, remove_file, write_file
+from winnow.data_pipelines.storage import is_local, object_version, read_file, remove_file, write_if_unchanged
 
 _BEAT_SECONDS = 3.0
 _SILENT_BEATS = 5
@@ -56,22 +56,24 @@ def _file_lock(folder: UPath) -> Iterator[None]:
 
 @contextmanager
 def _heartbeat(folder: UPath) -> Iterator[None]:
-    """Object stores have no locks, so the holder keeps rewriting a file. No clocks are compared."""
-    released = threading.Event()
+    """Object stores have no locks, so the holder keeps rewriting a file. No clocks are compared.
 
-    def beat() -> None:
-        write_file(folder / _LEASE_FILE, _owner() + uuid.uuid4().hex.encode())
+    Each write names the version that it replaces, so one that arrives late cannot undo another job's claim.
+    """
+    file, released = folder / _LEASE_FILE, threading.Event()
+
+    def beat(version: str | None) -> None:
+        write_if_unchanged(file, _owner() + uuid.uuid4().hex.encode(), version)
 
     def keep_beating() -> None:
         while not released.wait(_BEAT_SECONDS):
             with suppress(WinnowError):  # the run itself reports an outage that lasts, or a lost claim
+                version = object_version(file)
                 confirm_lease(folder)
-                beat()
+                beat(version)
 
-    if _is_beating(folder):
-        raise FolderBusy(folder)
-    beat()
-    time.sleep(_BEAT_SECONDS / 3)  # of two jobs that start together, the one that wrote last goes on
+    beat(_lapsed_version(folder))
+    time.sleep(_BEAT_SECONDS / 3)  # on a server that ignores the condition, the job that wrote last goes on
     confirm_lease(folder)
     heart = threading.Thread(target=keep_beating, daemon=True)
     heart.start()
@@ -87,20 +89,23 @@ def _heartbeat(folder: UPath) -> Iterator[None]:
             heart.join()
             with suppress(WinnowError):
                 confirm_lease(folder)
-                remove_file(folder / _LEASE_FILE)
+                remove_file(file)
 
 
 def _owner() -> bytes:
     return f"{_PROCESS_TOKEN}-{os.getpid()}-".encode()  # a forked process inherits the token
 
 
-def _is_beating(folder: UPath) -> bool:
-    first = _last_beat(folder)
+def _lapsed_version(folder: UPath) -> str | None:
+    """The version of a claim whose holder has fallen silent, or None if there is no claim."""
+    first = object_version(folder / _LEASE_FILE)
     for _ in range(_SILENT_BEATS if first else 0):
         time.sleep(_BEAT_SECONDS)
-        if (latest := _last_beat(folder)) != first:
-            return bool(latest)
-    return False
+        if (latest := object_version(folder / _LEASE_FILE)) is None:
+            return None
+        if latest != first:
+            raise FolderBusy(folder)
+    return first
 
 
 def _last_beat(folder: UPath) -> bytes:
