@@ -1,7 +1,8 @@
 """How many cores this process may use."""
 
-import os
-
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Within its affinity mask and its container's quota."""
+    import joblib  # slow to import
+
+    return joblib.cpu_count()

@@ -135,6 +135,15 @@ def test_collapsed_or_broken_features_leave_the_map_out(tmp_path):
         assert '<section id="map"' not in report([run.path]).read_text()
 
 
+def test_a_map_that_cannot_be_drawn_does_not_fail_the_report(tmp_path, monkeypatch, caplog):
+    run = make_run(tmp_path / "run", make_dataset(tmp_path, images=120), noise=0)
+    features = {"sample_id": np.arange(120), "features": np.eye(120, dtype=np.float16)}
+    run.features.write_bytes(safetensors.numpy.save(features))
+    monkeypatch.setattr("sklearn.manifold.TSNE.fit_transform", lambda *_: 1 / 0)
+    assert '<section id="map"' not in report([run.path]).read_text()
+    assert "no map of the images: ZeroDivisionError" in caplog.text
+
+
 def test_five_thousand_classes_and_many_flags_give_a_bounded_page(tmp_path):
     samples = SimpleNamespace(id=np.arange(50_000), label=np.arange(50_000) % 5000)
     dataset = SimpleNamespace(

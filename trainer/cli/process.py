@@ -8,10 +8,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 def tune_process() -> None:
     import huggingface_hub.utils.logging
-    import torch
+
+    from winnow.trainer.runtime.gpus import usable_gpus
 
     huggingface_hub.utils.logging.set_verbosity_error()
-    if not torch.cuda.is_available():
+    if not usable_gpus():
         keep_freed_memory()
 
 

@@ -1,7 +1,6 @@
 """A t-SNE map of a sample of the training set."""
 
-import importlib
-import importlib.util
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +10,8 @@ from numpy.typing import NDArray
 from winnow.data_pipelines.storage import exists, read_file
 from winnow.trainer.runs.folder import reading
 from winnow.trainer.runs.label_table import LabelTable
+
+log = logging.getLogger("winnow")
 
 MIN_POINTS = 100  # fewer show no structure, and are not worth the wait
 _DIMENSIONS = 32
@@ -37,16 +38,17 @@ def feature_map(labels: LabelTable) -> list[Point]:
     # A collapsed model gives every image the same features, which t-SNE cannot place.
     if len({vector.tobytes() for vector in features}) < MIN_POINTS:
         return []
-    places = _embed(features)
+    try:
+        places = _embed(features)
+    except Exception as error:  # a run is finished only once its report is written
+        log.warning("The report has no map of the images: %r", error)
+        return []
     places = (places - places.min(axis=0)) / np.maximum(np.ptp(places, axis=0), 1e-12)
     return [Point(row, x, y) for row, (x, y) in zip(rows.tolist(), places.tolist(), strict=True)]
 
 
 def _embed(features: NDArray[np.float32]) -> NDArray[np.float32]:
-    if importlib.util.find_spec("cuml") and importlib.import_module("torch").cuda.is_available():
-        # Untested: this branch has never run on a GPU.
-        importlib.import_module("cuml.accel").install()
-    # Imported here because cuML must replace these classes first.
+    # Slow to import, and small runs have no map.
     from sklearn.decomposition import PCA
     from sklearn.manifold import TSNE
 

@@ -2,9 +2,10 @@
 
 import os
 import re
+import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar, cast
@@ -16,9 +17,13 @@ from torch import Tensor
 
 from winnow.data_pipelines.cores import usable_cores
 from winnow.data_pipelines.errors import StorageError, WinnowError, path_mistake
+from winnow.trainer.runtime.environment import environment
+from winnow.trainer.runtime.gpus import asking_cuda_itself, usable_gpus, warn_once_of_unusable_gpus
 from winnow.trainer.runtime.stopping import PeerLost
 
 T = TypeVar("T")
+
+_LOOPBACK_INDEX = 1
 
 
 @dataclass(frozen=True)
@@ -36,12 +41,14 @@ class Ranks:
             rank, world_size = dist.get_rank(), dist.get_world_size()
         else:
             rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        gpus = usable_gpus()
         # torchrun sets the first, deepspeed the second.
         launched = os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE"))
         local_size = int(launched or min(world_size, gpus or world_size))
         local_rank = int(os.environ.get("LOCAL_RANK", rank % local_size))
         device = torch.device("cuda", local_rank) if gpus else torch.device("cpu")
+        if local_rank == 0:
+            warn_once_of_unusable_gpus()
         return cls(rank, world_size, local_rank, local_size, device)
 
     @property
@@ -64,7 +71,7 @@ class Ranks:
             raise WinnowError(f"{self.local_size} ranks were started on {gpus} GPUs. Start one for each GPU.")
         group = nullcontext() if dist.is_initialized() else self._own_group(timeout_seconds)
         try:
-            with self._torch_settings(), group:
+            with self._torch_settings(), self._interfaces(), group:
                 yield
         except torch.OutOfMemoryError as error:
             raise WinnowError(
@@ -82,6 +89,7 @@ class Ranks:
     def _torch_settings(self) -> Iterator[None]:
         """The global state of torch that a run changes. The caller's is put back afterwards."""
         with ExitStack() as restore:
+            restore.enter_context(asking_cuda_itself())
             restore.enter_context(torch.random.fork_rng([self.device] if self.on_gpu else []))
             if self.on_gpu:
                 restore.enter_context(torch.cuda.device(self.device))
@@ -91,6 +99,11 @@ class Ranks:
                 restore.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(self.cores)  # ranks that each take every core are seven times slower
             yield
+
+    def _interfaces(self) -> AbstractContextManager[None]:
+        """gloo and NCCL listen on the host's outward address, even for a rank that has no peers."""
+        names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if self.world_size == 1 else ()
+        return environment(**{name: socket.if_indextoname(_LOOPBACK_INDEX) for name in names})
 
     @contextmanager
     def _own_group(self, timeout_seconds: float) -> Iterator[None]:

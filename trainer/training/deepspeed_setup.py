@@ -1,7 +1,6 @@
 """DeepSpeed's engine, with the defaults that would change a recipe or stall the device turned off."""
 
 import logging
-import os
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from winnow.trainer.runtime.environment import environment
 from winnow.trainer.runtime.ranks import Ranks
 
 
@@ -59,11 +59,10 @@ def wrap_in_deepspeed(
         logger = logging.getLogger("DeepSpeed")
         logger.addFilter(_errors_only)
         restore.callback(logger.removeFilter, _errors_only)
+        # Left to itself, DeepSpeed may choose another device than the rank's.
+        restore.enter_context(environment(DS_ACCELERATOR=ranks.device.type, LOCAL_RANK=str(ranks.local_rank)))
         import deepspeed  # slow, and only training needs it
 
-        if "LOCAL_RANK" not in os.environ:
-            os.environ["LOCAL_RANK"] = str(ranks.local_rank)
-            restore.callback(os.environ.pop, "LOCAL_RANK")
         if "__compatible_ops__" not in vars(deepspeed.ops):
             # On a CPU it would compile a shared-memory op, which takes 25 s. No setting turns that off.
             deepspeed.ops.__compatible_ops__ = {}

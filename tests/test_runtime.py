@@ -1,0 +1,43 @@
+"""What a rank takes from its machine: cores, ports and GPUs."""
+
+import ipaddress
+import os
+
+import psutil
+import pytest
+import torch
+
+from tests.tiny import ONE_RANK
+from winnow.data_pipelines.cores import usable_cores
+from winnow.trainer.runtime.gpus import warn_once_of_unusable_gpus
+from winnow.trainer.runtime.ranks import Ranks
+
+
+def test_cores_stay_within_the_quota_of_a_container(monkeypatch):
+    monkeypatch.setattr("joblib.externals.loky.backend.context._cpu_count_cgroup", lambda _: 1)
+    assert usable_cores() == 1
+
+
+def test_a_lone_rank_listens_only_on_loopback(monkeypatch):
+    def listeners():
+        return {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+
+    # Were this name used, gloo would fail, and open nothing on an outward address.
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "outward0")
+    before = listeners()
+    with ONE_RANK.joined(10):
+        torch.distributed.new_subgroups(group_size=1)  # as gradient clipping does
+        assert all(ipaddress.ip_address(each.ip).is_loopback for each in listeners() - before)
+    assert os.environ["GLOO_SOCKET_IFNAME"] == "outward0"
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a build of torch for CUDA")
+def test_a_gpu_whose_driver_is_too_old_is_named_once_and_left_alone(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # NVML lists it
+    monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: 0)
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # as under the `deepspeed` command
+    warn_once_of_unusable_gpus.cache_clear()
+    assert not Ranks.current().on_gpu
+    with Ranks.current().joined(10):
+        assert not torch.cuda.is_available()
+    assert caplog.text.count("update the driver") == 1
