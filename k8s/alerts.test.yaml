@@ -25,6 +25,31 @@ tests:
           - exp_labels: {job: waiting, severity: critical}
             exp_annotations: {summary: "waiting makes no progress. Look for pending pods, then at the log of pod 0."}
 
+  - name: stalled, with no pod to scrape
+    interval: 1m
+    input_series:
+      - {series: 'kube_pod_owner{job="ksm", namespace="a", pod="p1", owner_kind="Job", owner_name="queued"}', values: 1x30}
+      - {series: 'kube_pod_status_phase{job="ksm", namespace="a", pod="p1", phase="Pending"}', values: 1x30}
+      - {series: 'kube_pod_init_container_resource_requests{job="ksm", namespace="a", pod="p1", container="winnow-check"}', values: 6x30}
+      - {series: 'kube_pod_owner{job="ksm", namespace="a", pod="p2", owner_kind="Job", owner_name="set-node-0"}', values: 1x30}
+      - {series: 'kube_pod_status_phase{job="ksm", namespace="a", pod="p2", phase="Pending"}', values: 1x30}
+      - {series: 'kube_pod_init_container_resource_requests{job="ksm", namespace="a", pod="p2", container="winnow-check"}', values: 6x30}
+      - {series: 'kube_pod_owner{job="ksm", namespace="a", pod="p3", owner_kind="Job", owner_name="started"}', values: 1x30}
+      - {series: 'kube_pod_status_phase{job="ksm", namespace="a", pod="p3", phase="Pending"}', values: 1x4 0x25}
+      - {series: 'kube_pod_init_container_resource_requests{job="ksm", namespace="a", pod="p3", container="winnow-check"}', values: 6x30}
+      - {series: 'kube_pod_owner{job="ksm", namespace="a", pod="p4", owner_kind="Job", owner_name="not-winnow"}', values: 1x30}
+      - {series: 'kube_pod_status_phase{job="ksm", namespace="a", pod="p4", phase="Pending"}', values: 1x30}
+      - {series: 'kube_pod_init_container_resource_requests{job="ksm", namespace="a", pod="p4", container="check"}', values: 6x30}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: WinnowJobStalled, exp_alerts: []}
+      - eval_time: 12m
+        alertname: WinnowJobStalled
+        exp_alerts:
+          - exp_labels: {namespace: a, job: queued, severity: critical}
+            exp_annotations: {summary: "queued makes no progress. Look for pending pods, then at the log of pod 0."}
+          - exp_labels: {namespace: a, job: set, severity: critical}
+            exp_annotations: {summary: "set makes no progress. Look for pending pods, then at the log of pod 0."}
+
   - name: starved, if only on one rank
     interval: 1m
     input_series:

@@ -3,10 +3,10 @@
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: pack-clothing1m
+  name: pack-clothing1m-017c7c
   labels:
     app.kubernetes.io/name: winnow
-    app.kubernetes.io/instance: pack-clothing1m
+    app.kubernetes.io/instance: pack-clothing1m-017c7c
 spec:
   backoffLimit: 3
   podFailurePolicy:
@@ -30,7 +30,7 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: winnow
-        app.kubernetes.io/instance: pack-clothing1m
+        app.kubernetes.io/instance: pack-clothing1m-017c7c
     spec:
       restartPolicy: Never
       terminationGracePeriodSeconds: 120

@@ -26,7 +26,10 @@ spec:
     rules:
     - alert: WinnowJobStalled
       expr: time() - max by (namespace, job) (winnow_last_progress_timestamp_seconds) > 300 or (max by (namespace, job) (up)
-        == 0 and on (namespace, job) max_over_time(winnow_last_progress_timestamp_seconds[1d]))
+        == 0 and on (namespace, job) max_over_time(winnow_last_progress_timestamp_seconds[1d])) or max by (namespace, job)
+        (label_replace(kube_pod_owner{owner_kind="Job"} and on (namespace, pod) kube_pod_status_phase{phase="Pending"} ==
+        1 and on (namespace, pod) kube_pod_init_container_resource_requests{container="winnow-check"}, "job", "$1", "owner_name",
+        "(.+?)(-node-0)?"))
       for: '10m'
       labels:
         severity: critical

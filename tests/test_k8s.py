@@ -9,7 +9,7 @@ import yaml
 
 from tests.cluster import command_line
 from tests.tiny import ROOT
-from winnow.trainer.cli import build_parser, main
+from winnow.trainer.cli import build_parser, main, node
 from winnow.trainer.cli.k8s_examples import generated_files
 from winnow.trainer.cli.node import exit_code, has_finished
 from winnow.trainer.cli.train import given_settings
@@ -51,9 +51,9 @@ def test_a_shipped_recipe_needs_only_an_image_and_a_size(printed):
     manifests = printed("--config=clothing1m_snscl.json", "--nodes=3", "--gpus=8")
     job, spec = manifests["Job"], pod_spec(manifests)
     (train,) = spec["containers"]
-    assert job["metadata"]["name"] == "clothing1m-snscl"
+    assert job["metadata"]["name"] == "clothing1m-snscl-e1ea91"
     assert job["spec"]["completions"] == job["spec"]["parallelism"] == 3
-    assert {"--nodes=3", "--ranks=8"} < set(train["command"])
+    assert {"--nodes=3", "--gpus=8"} < set(train["command"])
     assert train["resources"]["limits"]["nvidia.com/gpu"] == 8
     assert train["resources"]["requests"] == {"cpu": "48", "memory": "192Gi"}
     assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in spec["volumes"]
@@ -63,7 +63,7 @@ def test_a_shipped_recipe_needs_only_an_image_and_a_size(printed):
 
 
 def test_the_pod_monitor_finds_the_exporter(printed):
-    manifests = printed(*PLACES, "--set=metrics.port=9000")
+    manifests = printed(*PLACES, "--set=metrics.port=9000", "--name=run")
     labels, monitor = (
         manifests["Job"]["spec"]["template"]["metadata"]["labels"],
         operator_objects()[0]["spec"],
@@ -98,24 +98,70 @@ def test_text_stays_text(printed, text):
     assert parsed.source == parsed.out == text
 
 
+def test_each_run_folder_has_one_name_of_its_own(printed):
+    def name(out, *flags):
+        return printed("--data=data", f"--out={out}", *flags)["Job"]["metadata"]["name"]
+
+    outs = ["runs/a/auto", "runs/b/auto", "runs/a/Auto", "s3://b/runs/a/auto", "x" * 50 + "1", "x" * 50 + "2"]
+    names = [*map(name, outs), name(outs[0], "--volume=other")]
+    assert len(set(names)) == len(names)
+    assert {name("./runs//a/auto/"), name("/mnt/winnow/runs/a/auto", "--volume=winnow")} == {names[0]}
+
+
+def test_pods_get_devices_annotations_and_variables(printed):
+    pairs = (
+        "--resource=rdma/hca=2",
+        "--resource=hugepages-2Mi=4Gi",
+        '--annotation=a.io/nets=[{"name": "x=y"}]',
+    )
+    manifests = printed(*PLACES, *pairs, "--env=A=1", "--env=B=$(A)", "--env=HF_HUB_CACHE=/tmp/hub")
+    (train,) = pod_spec(manifests)["containers"]
+    limits = {"memory": "24Gi", "nvidia.com/gpu": 1, "rdma/hca": "2", "hugepages-2Mi": "4Gi"}
+    assert train["resources"]["limits"] == limits
+    assert manifests["Job"]["spec"]["template"]["metadata"]["annotations"] == {
+        "a.io/nets": '[{"name": "x=y"}]'
+    }
+    assert {"A": "1", "B": "$$(A)", "HF_HUB_CACHE": "/tmp/hub"}.items() < command_line({}, train)[1].items()
+
+
+def test_caches_outlive_a_pod_that_writes_to_the_volume(printed):
+    variables = command_line({}, pod_spec(printed(*PLACES))["containers"][0])[1]
+    assert all(
+        variables[name].startswith("/mnt/winnow/") for name in ("HF_HUB_CACHE", "TORCHINDUCTOR_CACHE_DIR")
+    )
+    assert "HF_HUB_CACHE" not in json.dumps(printed("--data=data", "--out=s3://b/run"))
+
+
+def test_a_pod_without_its_gpus_fails_and_does_not_train_on_its_cpu(printed, capsys, monkeypatch):
+    monkeypatch.setattr(node, "usable_gpus", lambda: 1)
+    monkeypatch.setattr(node.torchrun, "run", lambda _: pytest.fail("It started its ranks."))
+    (train,) = pod_spec(printed(*PLACES, "--gpus=2"))["containers"]
+    arguments = [
+        word.replace("$(JOB_COMPLETION_INDEX)", "0") for word in train["command"][3:] + train["args"]
+    ]
+    assert node.main(arguments) == 69
+    assert "asked for 2 GPUs and can use 1" in capsys.readouterr().err
+
+
 def test_buckets_need_no_volume(printed):
     spec = pod_spec(
         printed("--data=gs://b/data", "--out=s3://b/2027/", "--secret=keys", "--service-account=me")
     )
     assert "persistentVolumeClaim" not in json.dumps(spec)
-    assert spec["subdomain"] == "winnow-2027"
+    assert spec["subdomain"].startswith("winnow-2027-")
+    assert "/mnt/winnow" not in json.dumps(spec)
     assert spec["serviceAccountName"] == "me"
     for container in spec["initContainers"] + spec["containers"]:
         assert container["envFrom"] == [{"secretRef": {"name": "keys"}}]
 
 
 def test_a_job_set_leads_its_nodes_to_its_own_first_pod(printed):
-    (job_set,) = printed(*PLACES, "--jobset", "--retries=5", "--nodes=2").values()
+    (job_set,) = printed(*PLACES, "--jobset", "--name=run", "--retries=5", "--nodes=2").values()
     (group,) = job_set["spec"]["replicatedJobs"]
     job = group["template"]["spec"]
     leader = f"run-{group['name']}-0-0.{job_set['spec']['network']['subdomain']}"
     assert f"--leader={leader}:29500" in job["template"]["spec"]["containers"][0]["command"]
-    assert (job["backoffLimit"], job_set["spec"]["failurePolicy"]["maxRestarts"]) == (0, 5)
+    assert (job["backoffLimitPerIndex"], job_set["spec"]["failurePolicy"]["maxRestarts"]) == (0, 5)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +174,12 @@ def test_a_job_set_leads_its_nodes_to_its_own_first_pod(printed):
         (f"--name={'a' * 41}", "--name takes"),
         ("--memory=64", "with its unit"),
         ("--cpus=0", "--cpus takes"),
+        ("--resource=rdma=1", "--resource takes"),
+        ("--resource=rdma/hca=0.5", "--resource takes"),
+        ("--resource=nvidia.com/gpu=2", "--resource takes"),
+        ("--annotation=my note=x", "--annotation takes"),
+        ("--env=1A=x", "--env takes"),
+        ("--env=JOB_COMPLETION_INDEX=0", "--env takes"),
         ("--image=", "--image takes"),
         ("--out=/home/me/run", "cannot keep anything"),
         ("--out=../run", "cannot keep anything"),
@@ -178,4 +230,5 @@ def test_the_dockerfile_agrees_with_the_project_and_the_manifests():
     assert all((ROOT / name).exists() and f"!{name}" in allowed for name in copied)
     assert {"winnow", "trainer", "data_pipelines", project["readme"]} < set(copied)
     assert set(re.search(r"EXTRAS=(\S+)", dockerfile)[1].split(",")) < set(project["optional-dependencies"])
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in dockerfile
     assert f"USER {USER_ID}:{USER_ID}" in dockerfile

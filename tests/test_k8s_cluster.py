@@ -35,7 +35,7 @@ def submit(cluster, *arguments):
 
 def test_the_api_server_accepts_every_example(cluster):
     dry_run = "apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "-f"
-    for name in ("clothing1m", "clothing1m-pack", "food101n"):
+    for name in ("clothing1m", "clothing1m-rdma", "clothing1m-pack", "food101n"):
         assert "job.batch" in cluster.kubectl(*dry_run, ROOT / "k8s" / f"{name}.yaml")
     # JobSet is an add-on, so only the Job inside it can be checked.
     job_set = yaml.safe_load((ROOT / "k8s" / "clothing1m-jobset.yaml").read_text())
@@ -67,7 +67,20 @@ def test_only_crashes_use_up_the_retries(cluster):
     crashed, peer = cluster.start_pods(2)
     cluster.report_exit(peer, 0)
     cluster.report_exit(crashed, 1)
-    assert cluster.wait_for_outcome() == ("Failed", "BackoffLimitExceeded")
+    assert cluster.wait_for_outcome() == ("Failed", "MaxFailedIndexesExceeded")
+
+
+def test_a_lost_node_uses_one_retry_however_many_peers_it_takes_down(cluster):
+    submit(cluster, "--retries=1", "--nodes=4")
+    lost, *peers = cluster.start_pods(4)
+    cluster.evict(lost)
+    cluster.report_exit(lost, 137)
+    for peer in peers:
+        cluster.report_exit(peer, 134)  # NCCL's abort
+
+    for pod in reversed(cluster.start_pods(4)):
+        cluster.report_exit(pod, 0)
+    assert cluster.wait_for_outcome()[0] == "Complete"
 
 
 def test_two_hosts_train_through_an_eviction(cluster, shapes, tmp_path):

@@ -12,10 +12,13 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from winnow.data_pipelines.errors import StorageError
 from winnow.trainer.cluster.pods import GRACE_SECONDS
+from winnow.trainer.runtime.gpus import usable_gpus, why_gpus_are_unusable
 from winnow.trainer.runtime.stopping import PeerLost, Stopped
 
 # A replacement for a spot node can take hours, and waiting for it must not count as a failure.
 _RENDEZVOUS_SECONDS = 7 * 24 * 3600
+# It uses a retry, because the next pod may land on a sound node.
+GPUS_MISSING = 69
 
 
 def exit_code(rank_codes: Iterable[int]) -> int:
@@ -26,17 +29,24 @@ def exit_code(rank_codes: Iterable[int]) -> int:
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    for option in ("--nodes", "--ranks", "--node"):
+    for option in ("--nodes", "--gpus", "--node"):
         parser.add_argument(option, type=int, required=True)
     parser.add_argument("--leader", metavar="HOST:PORT", required=True)
     options, train_arguments = parser.parse_known_args(arguments)
+
+    if options.gpus and (usable := usable_gpus()) < options.gpus:
+        reason = why_gpus_are_unusable() or "Check the node's driver and NVIDIA's device plugin."
+        print(
+            f"winnow: The pod asked for {options.gpus} GPUs and can use {usable}. {reason}", file=sys.stderr
+        )
+        return GPUS_MISSING
 
     # torchrun would kill ranks 30 s after a SIGTERM, perhaps inside their checkpoint.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(GRACE_SECONDS))
     launch = torchrun.parse_args(
         [
             f"--nnodes={options.nodes}",
-            f"--nproc-per-node={options.ranks}",
+            f"--nproc-per-node={max(1, options.gpus)}",
             f"--node-rank={options.node}",
             f"--rdzv-endpoint={options.leader}",
             f"--rdzv-conf=timeout={_RENDEZVOUS_SECONDS}",

@@ -13,7 +13,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
         "--set",
         dest="settings",
         metavar="KEY=VALUE",
-        type=_key_and_value,
+        type=key_and_value,
         action="append",
         default=[],
         help="change a setting, for example model.name=resnet50; may be repeated",
@@ -21,8 +21,8 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # from deepspeed, which sets LOCAL_RANK too
 
 
-def _key_and_value(text: str) -> tuple[str, str]:
+def key_and_value(text: str) -> tuple[str, str]:
     key, has_value, value = text.partition("=")
     if not has_value:
-        raise argparse.ArgumentTypeError(f"write {text!r} as KEY=VALUE, for example epochs=10")
+        raise argparse.ArgumentTypeError(f"write {text!r} as KEY=VALUE")
     return key.strip(), value

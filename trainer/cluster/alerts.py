@@ -1,5 +1,6 @@
 """Prometheus alert rules, and the objects that hand them and the pods to the Prometheus Operator."""
 
+from winnow.trainer.cluster.jobs import CHECK_CONTAINER, REPLICATED_JOB
 from winnow.trainer.cluster.pods import APP_LABEL, RUN_LABEL, Manifest
 
 _BY_RUN = "by (namespace, job)"
@@ -15,6 +16,19 @@ def _alert(name: str, expression: str, duration: str, severity: str, summary: st
     }
 
 
+def _has_pending_pods() -> str:
+    """From kube-state-metrics, because Prometheus has no target for a pod that has not started."""
+    pods = " and on (namespace, pod) ".join(
+        (
+            'kube_pod_owner{owner_kind="Job"}',
+            'kube_pod_status_phase{phase="Pending"} == 1',
+            f'kube_pod_init_container_resource_requests{{container="{CHECK_CONTAINER}"}}',
+        )
+    )
+    run_name = f"(.+?)(-{REPLICATED_JOB}-0)?"  # a JobSet adds to the name of its Job
+    return f'max {_BY_RUN} (label_replace({pods}, "job", "$1", "owner_name", "{run_name}"))'
+
+
 def alert_rules() -> Manifest:
     waiting, computing = (f"rate(winnow_{part}_seconds_total[5m])" for part in ("data_wait", "compute"))
     last_progress = "winnow_last_progress_timestamp_seconds"
@@ -23,7 +37,7 @@ def alert_rules() -> Manifest:
     rules = [
         _alert(
             "WinnowJobStalled",
-            f"time() - max {_BY_RUN} ({last_progress}) > 300 or ({vanished})",
+            f"time() - max {_BY_RUN} ({last_progress}) > 300 or ({vanished}) or {_has_pending_pods()}",
             "10m",
             "critical",
             "{{ $labels.job }} makes no progress. Look for pending pods, then at the log of pod 0.",

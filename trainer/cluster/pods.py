@@ -1,8 +1,8 @@
 """What every Winnow pod has: its image, user, storage and resources."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from winnow.data_pipelines.errors import WinnowError
@@ -12,6 +12,11 @@ Manifest = dict[str, Any]
 APP_LABEL = "app.kubernetes.io/name"
 RUN_LABEL = "app.kubernetes.io/instance"
 VOLUME_PATH = "/mnt/winnow"
+# A replacement pod then neither downloads nor compiles again.
+CACHES_ON_VOLUME = {
+    "HF_HUB_CACHE": f"{VOLUME_PATH}/.cache/huggingface",
+    "TORCHINDUCTOR_CACHE_DIR": f"{VOLUME_PATH}/.cache/inductor",
+}
 GRACE_SECONDS = 120
 USER_ID = 10001  # as in the Dockerfile
 # A JobSet adds its own parts to a name, and a pod's name ends up at most 63 characters long.
@@ -33,6 +38,22 @@ _FORMATS = {
     "secret": (_OBJECT_NAME, _NAME_ADVICE),
     "service_account": (_OBJECT_NAME, _NAME_ADVICE),
 }
+_KEY = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
+# The same, for the options that take NAME=VALUE.
+_PAIR_FORMATS = {
+    "resource": (
+        rf"(?!nvidia\.com/gpu=)({_OBJECT_NAME}/{_KEY}=[1-9]\d*|hugepages-\w+={_QUANTITY}[MGT]i?)",
+        "a device other than the GPUs of --gpus, and its number, such as rdma/rdma_shared_device_a=1",
+    ),
+    "annotation": (
+        rf"({_OBJECT_NAME}/)?{_KEY}=(?s:.*)",
+        "a key and its text, such as k8s.v1.cni.cncf.io/networks=rdma",
+    ),
+    "env": (
+        r"(?!JOB_COMPLETION_INDEX=)[A-Za-z_]\w*=(?s:.*)",
+        "a variable other than the pod's index, and its text, such as NCCL_DEBUG=INFO",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -45,10 +66,20 @@ class Pod:
     volume: str | None = None  # a PersistentVolumeClaim
     secret: str | None = None  # its keys become environment variables
     service_account: str | None = None
+    resources: Mapping[str, str] = field(default_factory=dict)  # devices beside the GPUs
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for option, (pattern, advice) in _FORMATS.items():
-            value = getattr(self, option)
+        given = [(option, getattr(self, option)) for option in _FORMATS]
+        for option, pairs in (
+            ("resource", self.resources),
+            ("annotation", self.annotations),
+            ("env", self.env),
+        ):
+            given += [(option, f"{name}={value}") for name, value in pairs.items()]
+        for option, value in given:
+            pattern, advice = (_FORMATS | _PAIR_FORMATS)[option]
             if value is not None and not re.fullmatch(pattern, value, re.ASCII):
                 raise WinnowError(f"--{option.replace('_', '-')} takes {advice}, not {value!r}.")
 
@@ -63,19 +94,20 @@ class Pod:
     def container(self, name: str, command: Sequence[str], user_arguments: Sequence[str]) -> Manifest:
         """Kubernetes expands $(NAME) in `command`. It leaves `user_arguments` as they are."""
         mounts = {"shm": "/dev/shm", "tmp": "/tmp"} | ({"volume": VOLUME_PATH} if self.volume else {})
-        environment = {"HOME": "/tmp", "USER": "winnow", "PYTHONUNBUFFERED": "1"}
+        environment = {"HOME": "/tmp", "USER": "winnow", "PYTHONUNBUFFERED": "1", **self.env}
+        devices = {**({"nvidia.com/gpu": self.gpus} if self.gpus else {}), **self.resources}
         return {
             "name": name,
             "image": self.image,
             "command": list(command),
-            "args": [argument.replace("$", "$$") for argument in user_arguments],
+            "args": [_unexpanded(argument) for argument in user_arguments],
             "workingDir": VOLUME_PATH if self.volume else "/tmp",
-            "env": [{"name": key, "value": value} for key, value in environment.items()],
+            "env": [{"name": key, "value": _unexpanded(value)} for key, value in environment.items()],
             **({"envFrom": [{"secretRef": {"name": self.secret}}]} if self.secret else {}),
             "resources": {
                 "requests": {"cpu": self.cpus, "memory": self.memory},
                 # No CPU limit: throttled decoding would starve the GPUs.
-                "limits": {"memory": self.memory} | ({"nvidia.com/gpu": self.gpus} if self.gpus else {}),
+                "limits": {"memory": self.memory, **devices},
             },
             "securityContext": {
                 "allowPrivilegeEscalation": False,
@@ -110,4 +142,9 @@ class Pod:
         }
         if self.gpus:
             spec["tolerations"] = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
-        return {"metadata": {"labels": self.labels}, "spec": spec}
+        annotations = {"annotations": dict(self.annotations)} if self.annotations else {}
+        return {"metadata": {"labels": self.labels, **annotations}, "spec": spec}
+
+
+def _unexpanded(text: str) -> str:
+    return text.replace("$", "$$")

@@ -1,6 +1,7 @@
 """`winnow k8s`: from options to manifests. What could only fail in the cluster is refused here."""
 
 import json
+import os
 import posixpath
 import re
 from collections.abc import Mapping
@@ -8,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from xxhash import xxh3_64_hexdigest
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.storage import is_url, url_scheme
 from winnow.trainer.cluster.jobs import Training, indexed_job, job_set, packing_job
-from winnow.trainer.cluster.pods import MAX_NAME_LENGTH, VOLUME_PATH, Manifest, Pod
+from winnow.trainer.cluster.pods import CACHES_ON_VOLUME, MAX_NAME_LENGTH, VOLUME_PATH, Manifest, Pod
 from winnow.trainer.config import Recipe
 from winnow.trainer.recipes.loading import load_recipe, named_settings
 
@@ -21,6 +23,7 @@ _CORES_PER_GPU = 6
 _GIB_PER_GPU = 24
 _PACKING_CORES = 8
 _PACKING_GIB = 8
+_DIGEST_LENGTH = 6
 
 
 class _Dumper(yaml.SafeDumper):
@@ -57,6 +60,9 @@ def k8s(
     secret: str | None = None,
     service_account: str | None = None,
     retries: int = 3,
+    resources: Mapping[str, str | int] | None = None,
+    annotations: Mapping[str, str] | None = None,
+    env: Mapping[str, str] | None = None,
 ) -> str:
     """YAML for a Job that trains, or for one that packs the source `pack` with `pack_options`."""
     for option, value, least in (("nodes", nodes, 1), ("gpus", gpus, 0), ("retries", retries, 0)):
@@ -70,15 +76,21 @@ def k8s(
 
     def pod(prefix: str, out: str, inputs: list[str | None], gpus: int, cores: int, gib: int) -> Pod:
         uses_volume = _check_places(out, [place for place in inputs if place])
+        claim = volume or (_DEFAULT_VOLUME if uses_volume else None)
+        # A volume that only holds the inputs may be read-only.
+        caches = {} if pack or is_url(out) else CACHES_ON_VOLUME
         return Pod(
-            name=_name_after(prefix + posixpath.basename(out.rstrip("/"))) if name is None else name,
+            name=_name_after(prefix, out, claim) if name is None else name,
             image=image,
             cpus=cpus or str(cores),
             memory=memory or f"{gib}Gi",
             gpus=gpus,
-            volume=volume or (_DEFAULT_VOLUME if uses_volume else None),
+            volume=claim,
             secret=secret,
             service_account=service_account,
+            resources=_texts(resources),
+            annotations=_texts(annotations),
+            env=caches | _texts(env),
         )
 
     if pack:
@@ -103,6 +115,10 @@ def k8s(
         arguments.append("--set=metrics.host=0.0.0.0")
     training = Training(trainer, arguments, nodes, retries, recipe.metrics.port)
     return to_yaml(job_set(training) if jobset else indexed_job(training))
+
+
+def _texts(pairs: Mapping[str, object] | None) -> dict[str, str]:
+    return {name: str(value) for name, value in (pairs or {}).items()}
 
 
 def _refuse_flags(for_training: Mapping[str, object]) -> None:
@@ -130,11 +146,17 @@ def _check_places(out: str, inputs: list[str]) -> bool:
     return any(not is_url(place) and _is_on_volume(place) for place in (out, *inputs))
 
 
+def _in_pod(path: str) -> str:
+    return posixpath.normpath(posixpath.join(VOLUME_PATH, path))
+
+
 def _is_on_volume(path: str) -> bool:
-    absolute = posixpath.normpath(posixpath.join(VOLUME_PATH, path))
-    return not path.startswith("~") and f"{absolute}/".startswith(f"{VOLUME_PATH}/")
+    return not path.startswith("~") and f"{_in_pod(path)}/".startswith(f"{VOLUME_PATH}/")
 
 
-def _name_after(text: str) -> str:
-    name = "-".join(re.findall("[a-z0-9]+", text.lower()))
-    return (name if name[:1].isalpha() else f"winnow-{name}")[:MAX_NAME_LENGTH].rstrip("-")
+def _name_after(prefix: str, out: str, claim: str | None) -> str:
+    """One name for each folder, however its path is written: its last part, and a digest of the whole."""
+    folder = out.rstrip("/") if is_url(out) else f"{claim}:{_in_pod(out)}"
+    words = "-".join(re.findall("[a-z0-9]+", prefix + posixpath.basename(folder).lower()))
+    start = (words if words[:1].isalpha() else f"winnow-{words}")[: MAX_NAME_LENGTH - _DIGEST_LENGTH - 1]
+    return f"{start.rstrip('-')}-{xxh3_64_hexdigest(os.fsencode(folder))[:_DIGEST_LENGTH]}"
