@@ -7,8 +7,9 @@ os.environ.update(NO_GCE_CHECK="true", GCSFS_NO_TELEMETRY="true")
 import pytest
 import torch
 
+import winnow
 from tests.processes import Jobs
-from tests.tiny import write_shapes
+from tests.tiny import TINY, write_shapes
 from winnow.data_pipelines.packing.pack import pack
 
 # Tests run beside the processes that they start. Threads that spin for each other would only slow both.
@@ -25,6 +26,14 @@ def shapes_folder(tmp_path_factory):
 def shapes(shapes_folder, tmp_path_factory):
     """A packed data set of four easy classes: 100 training and 22 test images."""
     return pack(shapes_folder, tmp_path_factory.mktemp("packed") / "shapes").folder
+
+
+@pytest.fixture(scope="session")
+def colour_run(shapes, tmp_path_factory):
+    """A finished run whose model tells the classes of `shapes` apart."""
+    folder = tmp_path_factory.mktemp("colour_run")
+    winnow.train(shapes, folder, method="ce", settings=TINY | {"epochs": 6, "noise.rate": 0.0})
+    return folder
 
 
 @pytest.fixture

@@ -150,9 +150,8 @@ def test_a_damaged_file_is_named(run, name):
 
 
 def test_predict_says_what_it_takes(run, photos, tmp_path):
-    for images in (tmp_path / "packed", write(tmp_path / "table.csv", TWO.encode())):
-        with pytest.raises(WinnowError, match="takes an image, or a folder"):
-            predict(run.path, images)
+    with pytest.raises(WinnowError, match="no column holds the images' paths"):
+        predict(run.path, write(tmp_path / "table.csv", b"width,height,depth\n1,2,3\n"))
     with pytest.raises(WinnowError, match=r"end in \.csv"):
         predict(run.path, photos, tmp_path / "out.parquet")
 

@@ -28,7 +28,9 @@ def photos(shapes_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(train, "load_request", lambda config, settings: load(config, SMALL | settings))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/audit.md", "docs/report.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/training.md", "docs/evaluation.md", "docs/audit.md", "docs/report.md"]
+)
 def test_the_commands_run(photos, page, monkeypatch):
     monkeypatch.setattr(review, "Event", Mock)  # or it would serve until Ctrl-C
     if page == "docs/report.md":

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 
 _MODULES = {
     "Dataset": "data_pipelines.index",
+    "Evaluation": "trainer.runs.evaluation",
     "Summary": "trainer.runs.folder",
     "WinnowError": "data_pipelines.errors",
     "audit": "trainer.commands.audit",
+    "evaluate": "trainer.commands.evaluate",
     "export": "trainer.commands.export",
     "k8s": "trainer.cluster.submission",
     "pack": "data_pipelines.packing.pack",
@@ -26,11 +28,13 @@ if TYPE_CHECKING:
     from winnow.data_pipelines.packing.pack import pack as pack
     from winnow.trainer.cluster.submission import k8s as k8s
     from winnow.trainer.commands.audit import audit as audit
+    from winnow.trainer.commands.evaluate import evaluate as evaluate
     from winnow.trainer.commands.export import export as export
     from winnow.trainer.commands.predict import predict as predict
     from winnow.trainer.commands.report import report as report
     from winnow.trainer.commands.review import review as review
     from winnow.trainer.commands.train import train as train
+    from winnow.trainer.runs.evaluation import Evaluation as Evaluation
     from winnow.trainer.runs.folder import Summary as Summary
 else:
     __all__ = list(_MODULES)

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from upath import UPath
 
 from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.pixel_scale import PixelScale
 from winnow.data_pipelines.storage import Location, exists, locate, read_file, write_file
 
 FORMAT_VERSION = 1
@@ -33,6 +34,7 @@ class RunInfo(BaseModel):
     image_size: int
     crop_share: float  # evaluation takes this central share of an image's short side
     short_side: int | None = None  # that the images were shrunk to, if any were
+    pixel_scale: PixelScale | None = None  # of the data set's images of more than eight bits, if it had any
     mean: tuple[float, ...]
     std: tuple[float, ...]
     recipes: list[str] | None = None  # the shipped recipes that its command named; None if not recorded
