@@ -13,6 +13,7 @@ _MODULES = {
     "WinnowError": "data_pipelines.errors",
     "audit": "trainer.commands.audit",
     "evaluate": "trainer.commands.evaluate",
+    "doctor": "trainer.commands.doctor",
     "export": "trainer.commands.export",
     "k8s": "trainer.cluster.submission",
     "pack": "data_pipelines.packing.pack",
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from winnow.data_pipelines.packing.pack import pack as pack
     from winnow.trainer.cluster.submission import k8s as k8s
     from winnow.trainer.commands.audit import audit as audit
+    from winnow.trainer.commands.doctor import doctor as doctor
     from winnow.trainer.commands.evaluate import evaluate as evaluate
     from winnow.trainer.commands.export import export as export
     from winnow.trainer.commands.predict import predict as predict

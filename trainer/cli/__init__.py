@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from winnow.data_pipelines.errors import StorageError, WinnowError, path_mistake
 
-COMMANDS = ("pack", "train", "audit", "predict", "evaluate", "export", "report", "review", "k8s")
+COMMANDS = ("pack", "train", "audit", "predict", "evaluate", "export", "report", "review", "k8s", "doctor")
 
 
 def build_parser() -> argparse.ArgumentParser:

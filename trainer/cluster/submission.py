@@ -17,9 +17,9 @@ from winnow.trainer.cluster.jobs import Training, indexed_job, job_set, packing_
 from winnow.trainer.cluster.pods import CACHES_ON_VOLUME, MAX_NAME_LENGTH, VOLUME_PATH, Manifest, Pod
 from winnow.trainer.config import Recipe
 from winnow.trainer.recipes.loading import load_recipe, named_settings
+from winnow.trainer.runtime.device import CORES_PER_GPU
 
 _DEFAULT_VOLUME = "winnow"
-_CORES_PER_GPU = 6
 _GIB_PER_GPU = 24
 _PACKING_CORES = 8
 _PACKING_GIB = 8
@@ -109,7 +109,7 @@ def k8s(
     if recipe.data.path is None or recipe.out is None:
         raise WinnowError("Name the data and the run folder, for example: --data packed/ --out runs/first")
     inputs, ranks = [recipe.data.path, recipe.data.labels, recipe.model.weights], max(1, gpus)
-    trainer = pod("", recipe.out, inputs, gpus, ranks * _CORES_PER_GPU, ranks * _GIB_PER_GPU)
+    trainer = pod("", recipe.out, inputs, gpus, ranks * CORES_PER_GPU, ranks * _GIB_PER_GPU)
     arguments = _recipe_arguments(config, settings, recipe)
     if "host" not in recipe.metrics.model_fields_set:
         arguments.append("--set=metrics.host=0.0.0.0")

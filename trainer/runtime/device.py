@@ -4,6 +4,8 @@ import torch
 
 from winnow.trainer.config import RuntimeSettings
 
+CORES_PER_GPU = 6  # to read and feed its images
+
 
 def use_bf16(settings: RuntimeSettings, device: torch.device) -> bool:
     if settings.precision:

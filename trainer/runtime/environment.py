@@ -1,8 +1,11 @@
 """Environment variables for the libraries that take a setting in no other way."""
 
 import os
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+
+_LOOPBACK_INDEX = 1
 
 
 @contextmanager
@@ -18,3 +21,9 @@ def environment(**variables: str) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def listening_on_loopback() -> AbstractContextManager[None]:
+    """gloo and NCCL listen on the host's outward address, even in a process that has no peers."""
+    name = socket.if_indextoname(_LOOPBACK_INDEX)
+    return environment(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)

@@ -2,10 +2,9 @@
 
 import os
 import re
-import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar, cast
@@ -17,13 +16,13 @@ from torch import Tensor
 
 from winnow.data_pipelines.cores import usable_cores
 from winnow.data_pipelines.errors import StorageError, WinnowError, path_mistake
-from winnow.trainer.runtime.environment import environment
+from winnow.trainer.runtime.environment import listening_on_loopback
 from winnow.trainer.runtime.gpus import asking_cuda_itself, usable_gpus, warn_once_of_unusable_gpus
 from winnow.trainer.runtime.stopping import PeerLost
 
 T = TypeVar("T")
 
-_LOOPBACK_INDEX = 1
+_MAX_GPU_DECODING_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -64,14 +63,20 @@ class Ranks:
         """This rank's share of the machine."""
         return max(1, usable_cores() // self.local_size)
 
+    @property
+    def decoding_threads(self) -> int:
+        """For each thread, each of DALI's pipelines reserves 16 MB on the GPU and pins as much."""
+        return min(self.cores, _MAX_GPU_DECODING_THREADS) if self.on_gpu else self.cores
+
     @contextmanager
     def joined(self, timeout_seconds: float) -> Iterator[None]:
         """A process group for the length of a `with` block: the caller's, if it made one."""
         if self.on_gpu and self.local_size > (gpus := torch.cuda.device_count()):
             raise WinnowError(f"{self.local_size} ranks were started on {gpus} GPUs. Start one for each GPU.")
         group = nullcontext() if dist.is_initialized() else self._own_group(timeout_seconds)
+        interfaces = listening_on_loopback() if self.world_size == 1 else nullcontext()
         try:
-            with self._torch_settings(), self._interfaces(), group:
+            with self._torch_settings(), interfaces, group:
                 yield
         except torch.OutOfMemoryError as error:
             raise WinnowError(
@@ -99,11 +104,6 @@ class Ranks:
                 restore.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(self.cores)  # ranks that each take every core are seven times slower
             yield
-
-    def _interfaces(self) -> AbstractContextManager[None]:
-        """gloo and NCCL listen on the host's outward address, even for a rank that has no peers."""
-        names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if self.world_size == 1 else ()
-        return environment(**{name: socket.if_indextoname(_LOOPBACK_INDEX) for name in names})
 
     @contextmanager
     def _own_group(self, timeout_seconds: float) -> Iterator[None]:

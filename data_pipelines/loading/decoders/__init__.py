@@ -20,12 +20,15 @@ class Decoder(Protocol):
         """[views, images, size, size, 3], for boxes as `Framing.boxes` gives them."""
 
 
+def dali_extra() -> str:
+    """The one whose CUDA version is torch's."""
+    return "dali-cuda12" if str(torch.version.cuda).startswith("12.") else "dali-cuda13"
+
+
 def make_decoder(name: DecoderName | None, device: torch.device, threads: int) -> Decoder:
     """The named decoder; with no name, DALI where it is installed."""
     if name == "dali" or (name is None and find_spec("nvidia") and find_spec("nvidia.dali")):
-        import_extra(
-            "nvidia.dali", "dali-cuda12" if str(torch.version.cuda).startswith("12.") else "dali-cuda13"
-        )
+        import_extra("nvidia.dali", dali_extra())
         from winnow.data_pipelines.loading.decoders.dali import DaliDecoder
 
         return DaliDecoder(device, threads)
