@@ -3,6 +3,7 @@ import io
 import shutil
 import tarfile
 
+import datasets
 import numpy as np
 import pandas as pd
 import pytest
@@ -41,7 +42,9 @@ def test_paths_and_images_in_memory(colour_run, photos):
     assert labels(predict(colour_run, red)) == {"0": "red"}
     assert labels(predict(colour_run, blue)) == labels(predict(colour_run, blue[None])) == {"0": "blue"}
     assert labels(predict(colour_run, [red, blue])) == {"0": "red", "1": "blue"}
-    assert list(labels(predict(colour_run, pd.DataFrame({"path": FILES}))).values()) == LABELS
+    for listed in (pd.DataFrame({"path": FILES}), pd.Series(FILES), np.array(FILES)):
+        assert list(labels(predict(colour_run, listed)).values()) == LABELS
+    assert predict(colour_run, datasets.Dataset.from_dict({"image": [red]}))[0][1] == "red"
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,8 @@ def evaluate(
         keys, labels = [entry.key for entry in ranking.entries], [entry.label for entry in ranking.entries]
         result = measure(info.classes, keys, labels, ranking.classes, ranking.probabilities[:, 0])
         shown = inputs.read([ranking.entries[mistake.row] for mistake in result.mistakes], info)
-    result.source, result.split, result.left_out = inputs.name, measured, dict(ranking.left_out)
+    result.source = str(source) if is_location(source) else inputs.name
+    result.split, result.left_out = measured, dict(ranking.left_out)
     result.trained_on = _trained_on(ranking.digests, folder, info)
     _describe(result)
     if files:

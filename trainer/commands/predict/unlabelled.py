@@ -1,7 +1,7 @@
 """Everything that `predict` takes, listed with no regard to labels."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,15 +22,11 @@ from winnow.data_pipelines.sources.table_files import read_sheets
 from winnow.data_pipelines.storage import Location, is_url, locate
 from winnow.trainer.commands.predict.inputs import Inputs, PackedInputs
 
-_Picture = Image.Image | np.ndarray | torch.Tensor | bytes
-
 
 def open_images(images: Data, hints: Hints, spool: Spool) -> Inputs:
     if is_location(images) and is_packed(images):
         inputs: Inputs = PackedInputs(Dataset(images))
-    elif isinstance(images, _Picture | Sequence | Iterator) and not is_location(images):
-        is_one = isinstance(images, _Picture) and getattr(images, "ndim", 0) != 4
-        items: Data = [images] if is_one else images
+    elif (items := _as_list(images)) is not None:
         inputs = Inputs("the images given", list(_listed(items, spool)))
     elif is_location(images) and _is_image_or_folder(images):
         entries = [Entry(key, file=str(file)) for key, file in folders.list_images(images)]
@@ -46,6 +42,15 @@ def open_images(images: Data, hints: Hints, spool: Spool) -> Inputs:
             for entry in inputs.entries
         ]
     return inputs
+
+
+def _as_list(images: Data) -> Iterable[Data] | None:
+    """An array or a pandas Series of one axis holds paths, and one of four axes is a batch."""
+    if getattr(images, "ndim", 0) in (1, 4):
+        return images
+    if isinstance(images, Image.Image | np.ndarray | torch.Tensor | bytes):
+        return [images]
+    return images if isinstance(images, Sequence | Set | Iterator) and not is_location(images) else None
 
 
 def _listed(items: Iterable[Data], spool: Spool) -> Iterator[Entry]:
@@ -89,6 +94,7 @@ def _source(images: Data, hints: Hints) -> Source:
             str(path), tables, path.parent, replace(hints, role=named_split(path.name) or "test")
         )
     if sheet := memory._sheet(name := f"the {type(images).__name__}", images):
+        sheet = replace(sheet, rows=range(1, len(images) + 1))  # a sheet of images alone counts none
         return table.read(name, [table.Table(_with_one_label(sheet), Path.cwd())], Path.cwd(), hints)
     return open_source(images, hints)
 
