@@ -1,4 +1,4 @@
-"""Runs of the real loop on a one-layer network, without the audit and the report.
+"""Runs of the real loop on a one-layer network, without the results and the report.
 
 As a script under a launcher, it trains every case on all ranks: method_runs.py DATA FOLDER
 """
@@ -19,6 +19,7 @@ from winnow.trainer.models.weights import portable
 from winnow.trainer.recipes.loading import load_request
 from winnow.trainer.runtime.ranks import Ranks
 from winnow.trainer.training.job import run_job
+from winnow.trainer.training.judging import judge_by_probe
 from winnow.trainer.training.loop import Trainer
 from winnow.trainer.training.method_context import method_context
 
@@ -84,7 +85,8 @@ def train_case(data, out, case, settings=None, before=None):
         settings |= with_weights(settings["model.name"], Path(data).parent)
 
     def work(job):
-        trainer = Trainer(build_method(job.recipe, method_context(job)), job)
+        context = method_context(job, judge_by_probe(job) if job.recipe.audit.probe else None)
+        trainer = Trainer(build_method(job.recipe, context), job)
         if before:
             before(trainer)
         trainer.train()

@@ -1,57 +1,67 @@
-import shutil
+"""The audit's mathematics, on made-up features."""
+
+import logging
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
+import pandas as pd
 import pytest
 import torch
 
-from tests.tiny import CPU, ONE_RANK, TINY, run, train_command
-from winnow import WinnowError, audit, predict, train
+from tests.tiny import CPU, ONE_RANK
+from winnow import WinnowError, find_label_issues
 from winnow.data_pipelines.index import TRUTH_NO_CLASS
-from winnow.trainer.audit.noise_model import Posterior
-from winnow.trainer.audit.probe import probe
-from winnow.trainer.audit.ridge import Ridge, SoftLabels
+from winnow.trainer.audit import neighbours
+from winnow.trainer.audit.label_audit import Samples, audit_features, audit_table
+from winnow.trainer.audit.ridge import Ridge
 from winnow.trainer.audit.scoring import calibration_error, score_detection
+from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.audit.verdicts import Verdicts, judge
-from winnow.trainer.models.feature_file import FeatureFile
+from winnow.trainer.models.feature_file import FeatureFile, temporary_array
 from winnow.trainer.runs.folder import VERDICTS
 from winnow.trainer.samples.table import SampleTable
 
 
-def feature_file(features):
-    file = FeatureFile(features.shape[1], CPU)
-    file.append(torch.arange(len(features)), torch.as_tensor(features))
-    return file
+@pytest.fixture(autouse=True)
+def few_landmarks(monkeypatch):
+    monkeypatch.setattr("winnow.trainer.audit.probe._LANDMARKS", 600)
 
 
-def clusters(truth, spread=1.0):
+def clusters(truth, spread=1.0, width=32):
     rng = np.random.default_rng(0)
-    return rng.normal(size=(truth.max() + 1, 32))[truth] + spread * rng.normal(size=(len(truth), 32))
+    return rng.normal(size=(truth.max() + 1, width))[truth] + spread * rng.normal(size=(len(truth), width))
+
+
+def audit_of(features, labels, sets=None, known=None):
+    sets = np.zeros_like(labels) if sets is None else sets
+    samples = Samples(torch.tensor(labels), torch.tensor(sets), torch.arange(len(labels)), known)
+    return audit_features(features, samples, int(labels.max()) + 1, ONE_RANK)
 
 
 def verdicts_for(features, labels):
-    table = SampleTable(torch.tensor(labels), int(labels.max()) + 1)
-    with feature_file(features) as file:
-        probe(file, table, ONE_RANK)
-    return judge(table, held_out=True)
+    return judge(audit_of(features, labels).posterior, labels)
+
+
+def flagged_in(table):
+    return table["verdict"].to_numpy() != "clean"
 
 
 def test_held_out_scores_equal_a_refit_without_the_sample():
     torch.manual_seed(0)
     features, labels = torch.randn(30, 5).half().double(), torch.randint(3, (30, 1))
     soft = SoftLabels(labels, torch.ones(30, 1))
-    with feature_file(features) as file:
-        ridge = Ridge(file, ONE_RANK, 0.5)
-        fit = ridge.fit(soft, 3)
-        ((_, scores),) = ridge.held_out_scores(fit, soft)
+    with FeatureFile(5, CPU) as file:
+        file.append(torch.arange(30), features)
+        ridge = Ridge(file, torch.ones(30, dtype=torch.bool), torch.tensor([0.5]), ONE_RANK)
+        moments = ridge.moments(soft, 3)
+        ((_, scores),) = ridge.held_out_scores(moments, 0, soft)
     design, targets = (
         torch.cat([features, torch.ones(30, 1)], dim=1),
         soft.dense(torch.arange(30), 3).double(),
     )
     penalty = torch.diag(torch.tensor([1.0] * 5 + [0.0])) * 0.5 * features.var(dim=0, correction=0).sum()
     refit = torch.linalg.solve(design[1:].T @ design[1:] + penalty, design[1:].T @ targets[1:])
-    assert torch.allclose(scores[0] + fit.shares, (design[0] @ refit).float(), atol=1e-4)
+    assert torch.allclose(scores[0] + moments.means, (design[0] @ refit).float(), atol=1e-4)
 
 
 @pytest.mark.parametrize("classes", [2, 12])
@@ -113,7 +123,7 @@ def test_samples_left_out_of_the_noise_models_fit_are_judged_as_well_as_the_rest
     labels = (truth + (rng.random(3000) < 0.25)) % 6
     features = clusters(truth, 2.0)
     whole = verdicts_for(features, labels)
-    monkeypatch.setattr("winnow.trainer.audit.noise_model._FIT_SAMPLES", 1000)
+    monkeypatch.setattr("winnow.trainer.audit.noise_model._FITTED_SAMPLES", 1000)
     sampled = verdicts_for(features, labels)
     assert 0 < np.abs(sampled.clean_probability - whole.clean_probability).mean() < 0.03
     assert score_detection(sampled, labels, truth).f1 > score_detection(whole, labels, truth).f1 - 0.02
@@ -135,11 +145,13 @@ def test_a_full_temporary_folder_is_named(monkeypatch, rows):
     monkeypatch.setattr("tempfile.TemporaryFile", lambda: Path("/dev/full").open("r+b"))  # noqa: SIM115
     with pytest.raises(WinnowError, match=r"No space left.*TMPDIR"), FeatureFile(4, CPU) as file:
         file.append(torch.arange(rows), torch.ones(rows, 4))
+    with pytest.raises(WinnowError, match=r"No space left.*TMPDIR"):
+        temporary_array((rows, 4), np.float16)
 
 
 def test_detection_scores_by_hand():
     clean = np.array([0.9, 0.2, 0.1, 0.7, 0.0])
-    verdicts = Verdicts(np.array([0, 1, 1, 0, 1]), np.array([0, 1, 1, 0, 1]), clean, 1 - clean)
+    verdicts = Verdicts(np.array([0, 1, 1, 0, 1]), np.array([0, 1, 1, 0, 1]), clean, clean, 1 - clean)
     scores = score_detection(verdicts, np.zeros(5, int), np.array([0, 0, 1, TRUTH_NO_CLASS, -1]))
     assert (scores.known, scores.precision, scores.recall, scores.f1, scores.auroc) == (
         4,
@@ -151,54 +163,139 @@ def test_detection_scores_by_hand():
     assert calibration_error(np.full(4, 0.75), np.array([True, False, True, False])) == 0.25
 
 
-def test_audit_writes_the_same_table_on_one_rank_and_on_two(shapes, tmp_path):
-    settings = {"runtime.precision": "fp32"}
-    summary = audit(shapes, tmp_path / "one", settings=TINY | settings)
-    result = run(train_command(shapes, tmp_path / "two", "auto", settings | {"audit_only": True}, ranks=2))
-    assert result.returncode == 0, result.stderr
-    one, two = (pq.read_table(tmp_path / name / "labels.parquet").to_pydict() for name in ("one", "two"))
-    assert one["verdict"] == two["verdict"]
-    # On 100 easy images, the last bits of the features decide which of them are the anchors.
-    assert one["clean_probability"] == pytest.approx(two["clean_probability"], abs=0.15)
-    assert summary.method == "audit" and summary.detection.f1 > 0.9
-    assert (tmp_path / "one" / "report.html").exists()
-    with pytest.raises(WinnowError, match="holds no model"):
-        predict(tmp_path / "one", tmp_path)
-    with pytest.raises(WinnowError, match="audit_only"):
-        train(shapes, tmp_path / "one", settings=TINY | settings)
+@pytest.mark.parametrize("copies", [1, 5])
+def test_copies_do_not_vouch_for_each_other(copies):
+    rng, truth = np.random.default_rng(1), np.arange(240) % 8
+    labels = (truth + (np.arange(240) % 9 == 3) * rng.integers(1, 8, 240)) % 8
+    rows = np.repeat(np.arange(240), 1 + copies)
+    features = clusters(truth, width=128)[rows] + 0.1 * rng.normal(size=(len(rows), 128))
+    table = find_label_issues(features, labels[rows])
+    assert np.array_equal(flagged_in(table), (labels != truth)[rows])
+    assert np.array_equal(np.unique(table["copy_group"], return_inverse=True)[1], rows)
 
 
-def test_duplicates_with_other_labels_and_in_the_test_split_are_listed(shapes_folder, tmp_path):
-    source = shutil.copytree(shapes_folder, tmp_path / "source")
-    shutil.copy(source / "train/blue/0.jpg", source / "train/red/conflict.jpg")
-    shutil.copy(source / "train/blue/4.jpg", source / "test/blue/leak.jpg")
-    shutil.copy(source / "train/blue/8.jpg", source / "train/blue/harmless.jpg")
-    audit(source, tmp_path / "run", settings=TINY | {"noise.kind": "none", "noise.rate": 0})
-    found = pq.read_table(tmp_path / "run" / "duplicates.parquet").to_pydict()
-    assert dict(zip(found["key"], found["kind"], strict=True)) == {
-        "train/blue/0.jpg": "conflicting_labels",
-        "train/red/conflict.jpg": "conflicting_labels",
-        "train/blue/4.jpg": "shared_with_test",
-        "test/blue/leak.jpg": "shared_with_test",
-    }
+def test_a_large_set_is_searched_in_cells_and_its_copies_are_still_found(monkeypatch):
+    monkeypatch.setattr(neighbours, "_EXACT_UP_TO", 500)
+    monkeypatch.setattr(neighbours, "_IMAGES_A_CELL", 100)
+    features = clusters(np.arange(2000) % 50)
+    features[1900:] = features[:100] + 0.1 * np.random.default_rng(1).normal(size=(100, 32))
+    found = neighbours.nearest_neighbours(features, torch.arange(2000), ONE_RANK)
+    assert (found.rows[1900:] == torch.arange(100)[:, None]).any(dim=1).float().mean() > 0.95
+
+
+@pytest.mark.parametrize(("classes", "batch"), [(2, 2), (3, 10), (12, 20)])
+def test_a_batch_misfiled_into_one_class_is_found(classes, batch):
+    truth = np.r_[np.arange(30 * classes) % classes, [1] * batch]
+    labels = np.r_[truth[:-batch], [0] * batch]
+    verdicts = verdicts_for(clusters(truth, 0.7, 128), labels)
+    assert np.array_equal(verdicts.suggested, truth)
+
+
+def test_a_lone_stray_is_of_no_class():
+    labels = np.arange(600) % 6
+    table = find_label_issues(clusters(np.r_[labels[:-1], 6], 0.7, 256), labels)
+    assert table["verdict"].to_pylist() == ["clean"] * 599 + ["out_of_distribution"]
+
+
+def test_two_names_for_one_thing_are_reported_and_not_flagged():
+    truth = np.arange(400) % 8
+    labels = np.where(np.arange(400) % 16 == 3, 8, truth)
+    audit = audit_of(clusters(truth, width=128), labels)
+    verdicts = judge(audit.posterior, labels)
+    assert audit.same_classes == [[3, 8]] and not audit.double_classes
+    assert not verdicts.verdict.any() and np.array_equal(verdicts.suggested, labels)
+
+
+def test_a_class_that_is_really_two_is_reported_with_its_halves():
+    truth = np.arange(360) % 9
+    audit = audit_of(clusters(truth, width=128), np.where(truth == 8, 2, truth))
+    ((label, first, second),) = audit.double_classes
+    assert label == 2 and not audit.same_classes
+    assert sorted([set(truth[first]), set(truth[second])], key=min) == [{2}, {8}]
+
+
+def test_the_labels_of_another_set_are_judged_and_teach_nothing():
+    rng, truth = np.random.default_rng(1), np.arange(600) % 6
+    sets = (np.arange(600) >= 400).astype(np.int64)
+    labels, features = (truth + (rng.random(600) < 0.1)) % 6, clusters(truth)
+    first = audit_of(features, labels, sets).posterior
+    assert np.array_equal(judge(first, labels).suggested[400:], truth[400:])
+    second = audit_of(features, np.r_[labels[:400], rng.permutation(labels[400:])], sets).posterior
+    assert torch.equal(first.probabilities[:400], second.probabilities[:400])
+
+
+def test_a_persons_word_overrules_the_evidence():
+    truth = np.arange(300) % 3
+    labels, known = np.r_[1, truth[1:]], torch.tensor([1, 2] + [-1] * 298)
+    verdicts = judge(audit_of(clusters(truth), labels, known=known).posterior, labels)
+    assert verdicts.suggested[:2].tolist() == [1, 2] and verdicts.clean_probability[:2].tolist() == [1, 0]
+
+
+def test_features_that_know_nothing_say_so(caplog):
+    labels = np.arange(300) % 3
+    with caplog.at_level(logging.WARNING, "winnow"):
+        assert not flagged_in(find_label_issues(clusters(labels, 1000), labels)).any()
+    assert "Cannot tell" in caplog.text
+
+
+@pytest.mark.parametrize("none", [None, "Not sure"])
+def test_unlabelled_rows_get_a_suggestion_and_no_label_moves_to_them(none):
+    truth = np.arange(200) % 4
+    names = np.array(list("abcd"), dtype=object)[truth]
+    labels = np.where(np.arange(200) % 5 == 0, none, names)
+    table = find_label_issues(clusters(truth), labels, unlabelled=none)
+    assert table["suggested_label"].to_pylist() == names.tolist()
+    assert table["given_label"].to_pylist() == labels.tolist()
 
 
 @pytest.mark.parametrize(
-    "settings", [{"model.name": "inception_v3"}, {"model.name": "test_vit", "data.start_size": 24}]
+    "wrap",
+    [
+        lambda x, y: (x.tolist(), y.tolist()),
+        lambda x, y: (torch.tensor(x, requires_grad=True), torch.tensor(y)),
+        lambda x, y: (pd.DataFrame(x), pd.Series(y, dtype="category")),
+        lambda x, y: (1000 * x[:, ::-1], y.astype(np.uint8)),
+    ],
 )
-def test_a_size_that_the_model_cannot_take_is_refused_and_leaves_the_folder_free(shapes, tmp_path, settings):
-    with pytest.raises(WinnowError, match="cannot take images of"):
-        audit(shapes, tmp_path, settings=TINY | settings)
-    assert audit(shapes, tmp_path, settings=TINY).samples == 100
+def test_features_and_labels_may_be_any_kind_of_array(wrap):
+    truth = np.arange(90) % 3
+    table = find_label_issues(*wrap(clusters(truth), np.r_[1, truth[1:]]))
+    assert table["suggested_label"].to_pylist() == truth.tolist()
 
 
 @pytest.mark.parametrize(
-    ("probed_rate", "flattens", "verdict"),
-    [(0, False, "mislabeled"), (0.2, False, "out_of_distribution"), (0, True, "out_of_distribution")],
+    ("features", "labels", "message"),
+    [
+        (np.ones((3, 2)), [0, 1], "3 rows of features, but 2 labels"),
+        (np.ones(3), [0, 1, 0], "shape"),
+        ([[1, 2], [3]], [0, 1], "differ in length"),
+        ([[1, 2], [3, np.nan]], [0, 1], "Row 1"),
+        (np.ones((2, 2)), ["a", "a"], "two classes"),
+        (np.ones((2, 2)), np.eye(2), "one name or one number"),
+        (np.ones((2, 2)), ["a", 1], "one name or one number"),
+    ],
 )
-def test_only_a_probe_or_pnp_calls_an_image_out_of_distribution(monkeypatch, probed_rate, flattens, verdict):
-    posterior = Posterior(torch.tensor([[0, 1]]), torch.tensor([[0.1, 0.2, 0.0, 0.7]]), 1.0)
-    monkeypatch.setattr("winnow.trainer.audit.verdicts.infer_true_classes", lambda *_: posterior)
-    table = SampleTable(torch.tensor([0]), 2)
-    table.settled.probed_noise_rate.fill_(probed_rate)
-    assert judge(table, False, flattens).verdict.tolist() == [VERDICTS.index(verdict)]
+def test_bad_arrays_are_refused(features, labels, message):
+    with pytest.raises(WinnowError, match=message):
+        find_label_issues(features, labels)
+
+
+@pytest.mark.parametrize("rows", [2, 3, 7])
+def test_a_handful_of_images_is_left_alone(rows):
+    labels = np.arange(rows) % 2
+    table = find_label_issues(clusters(labels), labels)
+    assert not flagged_in(table).any() and np.isfinite(table["clean_probability"]).all()
+
+
+@pytest.mark.parametrize("has_memorised", [False, True])
+def test_trainings_own_evidence_cannot_judge_labels_that_it_has_memorised(has_memorised):
+    truth = torch.arange(600) % 6
+    labels = (truth + (torch.arange(600) % 7 == 0) * (1 + torch.arange(600) % 5)) % 6
+    noise = torch.randn(600, 6, generator=torch.Generator().manual_seed(0))
+    table = SampleTable(labels, 6)
+    logits = 8 * torch.eye(6)[labels if has_memorised else truth] + noise
+    table.record(torch.arange(600), torch.ones(600, dtype=torch.bool), logits)
+    table.settle(ONE_RANK)
+    audit = audit_table(table, False, ONE_RANK)
+    assert audit.can_judge != has_memorised
+    assert judge(audit.posterior, labels.numpy()).suggested.tolist() == logits.argmax(dim=1).tolist()

@@ -84,3 +84,22 @@ def test_a_shard_that_no_longer_matches_is_refused_by_name(shapes, tmp_path, cha
     shard.write_bytes(change(shard.read_bytes())) if change else shard.unlink()
     with pytest.raises(WinnowError, match=shard.name):
         ShardReader(dataset).check_shards(dataset.samples())
+
+
+@pytest.mark.parametrize("name", ["dali", "torchvision", "batched"])
+@pytest.mark.parametrize("size", [24, 168])
+def test_bicubic_crops_show_what_pillow_shows(name, size):
+    encoded = io.BytesIO()
+    Image.fromarray(np.random.default_rng(0).integers(60, 200, (32, 32, 3), dtype=np.uint8)).save(
+        encoded, "PNG"
+    )
+    images, boxes = [encoded.getbuffer()], np.array([[[0, 0, 32, 0]]], dtype=np.int32)
+    if name == "batched":
+        pixels = torch.tensor(np.asarray(Image.open(encoded))).permute(2, 0, 1)
+        crops = torchvision_decoder.crop_together([pixels], torch.from_numpy(boxes), size, True)
+    else:
+        crops = make_decoder(name, CPU, 1)(images, boxes, size, True)
+    bilinear, bicubic = (
+        (crops.float() - crops_by_pillow(images, boxes, size, kind)).abs().mean() for kind in (False, True)
+    )
+    assert bicubic < 1 and bilinear > 3

@@ -40,7 +40,15 @@ def make(name, settings=None):
     """A method past its warm-up, on a linear network."""
     torch.manual_seed(0)
     context = Context(
-        SampleTable(LABELS, 3, method_class(name).traits.columns), ALONE, 0, 2.0, False, Linear, None, None
+        SampleTable(LABELS, 3, method_class(name).traits.columns),
+        ALONE,
+        0,
+        2.0,
+        False,
+        None,
+        Linear,
+        None,
+        None,
     )
     return build_method(load_recipe(None, {"method": name} | (settings or {})), context)
 

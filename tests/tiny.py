@@ -109,11 +109,13 @@ def smooth_photographs():
     return images, Framing(0, 0.8, 0.2, True).boxes(*sizes.T, rng.random((2, len(sizes), 4)))
 
 
-def crops_by_pillow(images, boxes, size):
+def crops_by_pillow(images, boxes, size, bicubic=False):
+    resampling = Image.Resampling.BICUBIC if bicubic else Image.Resampling.BILINEAR
+
     def crop(image, top, left, side, flipped):
         square = Image.open(io.BytesIO(image)).crop((left, top, left + side, top + side))
-        return np.asarray(square.resize((size, size), Image.Resampling.BILINEAR))[:, :: -1 if flipped else 1]
+        return np.asarray(square.resize((size, size), resampling))[:, :: -1 if flipped else 1]
 
     return torch.tensor(
-        np.array([[crop(i, *box) for i, box in zip(images, view, strict=True)] for view in boxes])
+        np.array([[crop(i, *box) for i, box in zip(images, view, strict=True)] for view in boxes.tolist()])
     )

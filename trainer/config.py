@@ -24,7 +24,7 @@ class MethodSettings(Section):
 
 class ModelSettings(Section):
     name: str | None = None
-    """A timm model. Derived: ResNet-50 on a GPU, ResNet-18 on a CPU, DINOv2 ViT-S for an audit."""
+    """A timm model. Derived: ResNet-50 on a GPU, ResNet-18 on a CPU, DINOv2 ViT-B for an audit."""
     pretrained: bool = True
     """Start from the model's published weights."""
     weights: str | None = None
@@ -37,6 +37,19 @@ class ModelSettings(Section):
         return self.pretrained or self.weights is not None
 
 
+class AuditSettings(Section):
+    probe: bool | None = None
+    """Judge the labels from a frozen backbone's features. Derived: yes, unless training from scratch."""
+    model: str | None = None
+    """That backbone. Derived: `model.name` in an audit or if `model.weights` is set; else DINOv2 ViT-B."""
+    weights: str | None = None
+    """A path or URL of its weights, for nodes without internet."""
+    image_size: Annotated[int, Field(ge=8)] | None = None
+    """The side of the square that it sees. Derived."""
+    features_from: str | None = None
+    """An earlier run whose features to reuse. Those of local runs beside `--out` are found unaided."""
+
+
 class DataSettings(Section):
     path: str | None = None
     """A packed data set, or a source to pack on first use (`--data`)."""
@@ -44,12 +57,14 @@ class DataSettings(Section):
     """What a recipe expects at `path`; shown when nothing is there."""
     labels: str | None = None
     """A table that replaces training labels by key (`--labels`). A blank label drops the image."""
+    unlabelled: str | None = None
+    """A class that means "no label" (`--unlabelled`). Its images get a suggestion, and are not trained on."""
     image_size: Annotated[int, Field(ge=8)] | None = None
     """The side of the square that the model sees. Derived."""
     start_size: Annotated[int, Field(ge=8)] | None = None
     """Progressive resizing: start at this size, and reach `image_size` for the last third of the run."""
     crop_share: Annotated[float, Field(gt=0, le=1)] = 0.875
-    """The share of an image's short side that a crop takes."""
+    """The share of an image's short side that a crop takes in training and prediction."""
     zoom: Annotated[float, Field(ge=0, lt=1)] = 0.15
     """How much a training crop's side varies."""
     flip: bool = True
@@ -154,6 +169,7 @@ class Recipe(Section):
     test_every: Count = 1
     """Epochs between evaluations on the test split. The last epoch always has one."""
     model: ModelSettings = ModelSettings()
+    audit: AuditSettings = AuditSettings()
     data: DataSettings = DataSettings()
     noise: NoiseSettings = NoiseSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
@@ -162,6 +178,12 @@ class Recipe(Section):
     runtime: RuntimeSettings = RuntimeSettings()
     deepspeed: dict[str, Any] = {}
     """Passed to DeepSpeed, for example `gradient_clipping`."""
+
+    @property
+    def audit_backbone(self) -> ModelSettings:
+        if self.audit.model == self.model.name and not self.audit.weights:
+            return self.model
+        return ModelSettings(name=self.audit.model, weights=self.audit.weights)
 
     def section(self, settings: type[S]) -> S:
         return getattr(self, settings.key) if settings.key else settings()
@@ -175,6 +197,8 @@ _OPERATIONAL = (
     "metrics",
     "runtime",
     "model.weights",
+    "audit.weights",
+    "audit.features_from",
     "data.path",
     "data.layout",
     "data.labels",

@@ -15,6 +15,7 @@ _MODULES = {
     "evaluate": "trainer.commands.evaluate",
     "doctor": "trainer.commands.doctor",
     "export": "trainer.commands.export",
+    "find_label_issues": "trainer.commands.find_label_issues",
     "k8s": "trainer.cluster.submission",
     "pack": "data_pipelines.packing.pack",
     "predict": "trainer.commands.predict",
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from winnow.trainer.commands.doctor import doctor as doctor
     from winnow.trainer.commands.evaluate import evaluate as evaluate
     from winnow.trainer.commands.export import export as export
+    from winnow.trainer.commands.find_label_issues import find_label_issues as find_label_issues
     from winnow.trainer.commands.predict import predict as predict
     from winnow.trainer.commands.report import report as report
     from winnow.trainer.commands.review import review as review

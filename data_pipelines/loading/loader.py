@@ -81,6 +81,7 @@ class Loader:
                 [self._stand_in if image is None else image for image in images],
                 framing.boxes(width, height, draws(step)),
                 framing.size,
+                framing.bicubic,
             )
             return Images(
                 views.permute(0, 1, 4, 2, 3),

@@ -23,6 +23,7 @@ class Framing:
     crop_share: float  # of the image's short side
     zoom: float = 0.0  # the crop's side varies by up to this share
     flip: bool = False
+    bicubic: bool = False  # or else bilinear
 
     def boxes(
         self, width: NDArray[np.int32], height: NDArray[np.int32], draws: NDArray[np.float64]

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from decimal import Decimal
 
 import numpy as np
@@ -15,10 +16,21 @@ from winnow.data_pipelines.sources.detect import EXPECTED
 MAX_LABEL_LENGTH = 1000
 
 
-def _meaning(label: str) -> str | Decimal:
+def meaning(label: str) -> str | Decimal:
     """What two spellings of one label share: Cat and cat, 1 and 1.0, or cat and cat" with a stray quote."""
     bare = label.strip('"')
     return Decimal(bare) if re.fullmatch(r"[-+]?\d+(\.\d+)?", bare) else bare.casefold()
+
+
+def spelt_as(unlabelled: str, labels: Collection[str]) -> str:
+    """The one of `labels` that `--unlabelled` names."""
+    for label in labels:
+        if meaning(label) == meaning(class_name(unlabelled)):
+            return label
+    raise WinnowError(
+        f"--unlabelled is '{unlabelled}', but no image has that label. "
+        f"The labels are {some_of(sorted(labels), 20)}."
+    )
 
 
 class Labels:
@@ -54,17 +66,12 @@ class Labels:
 
         Unasked, that is -1 if no other label is negative and two classes remain without it.
         """
-        meanings = {_meaning(name): name for name in self._first_use}
+        meanings = {meaning(name): name for name in self._first_use}
         if asked is None:
             negative = [number for number in meanings if isinstance(number, Decimal) and number < 0]
             is_marker = negative == [-1] and len(self.trained.keys() - {meanings[negative[0]]}) >= 2
             return meanings[negative[0]] if is_marker else None
-        if asked and _meaning(class_name(asked)) not in meanings:
-            raise WinnowError(
-                f"--unlabelled is '{asked}', but no image has that label. "
-                f"The labels are {some_of(sorted(self._first_use), 20)}."
-            )
-        return meanings[_meaning(class_name(asked))] if asked else None
+        return spelt_as(asked, self._first_use) if asked else None
 
     def classes(self, main: Source, unlabelled: str | None) -> list[str]:
         trained = self.trained.keys() - {unlabelled}
@@ -92,8 +99,8 @@ class Labels:
     def _refuse_two_spellings(self) -> None:
         spellings: dict[str | Decimal, str] = {}
         for name, place in self._first_use.items():
-            if (other := spellings.setdefault(_meaning(name), name)) != name:
-                how = "differ only in case" if isinstance(_meaning(name), str) else "are the same number"
+            if (other := spellings.setdefault(meaning(name), name)) != name:
+                how = "differ only in case" if isinstance(meaning(name), str) else "are the same number"
                 if '"' in name + other:
                     how = "differ only in a stray quote"
                 raise WinnowError(
@@ -102,10 +109,10 @@ class Labels:
                 )
 
     def renumber(self, rows: pa.Table, classes: list[str], unlabelled: str | None) -> pa.Table:
-        by_name = {_meaning(name): number for number, name in enumerate(classes)}
+        by_name = {meaning(name): number for number, name in enumerate(classes)}
         if unlabelled is not None:
-            by_name[_meaning(unlabelled)] = UNLABELLED  # which, as a truth, is TRUTH_UNKNOWN
-        final = np.array([by_name.get(_meaning(name), TRUTH_NO_CLASS) for name in self._numbers], np.int32)
+            by_name[meaning(unlabelled)] = UNLABELLED  # which, as a truth, is TRUTH_UNKNOWN
+        final = np.array([by_name.get(meaning(name), TRUTH_NO_CLASS) for name in self._numbers], np.int32)
         return renumbered(rows, final)
 
 

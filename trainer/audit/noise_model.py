@@ -1,230 +1,250 @@
-"""What each image really shows, given the model's evidence and the label it carries.
+"""The probability model of labels: what each image shows, given its evidence and the label it carries.
 
-A label is taken to be the true class passed through a noisy channel. EM fits that channel together with the
-sharpness of the evidence, so the same rule suits random, class-to-class and human noise, and clean data.
-It works on each sample's few candidates, never on samples x classes or classes x classes.
+    y       the image's true class: one of K classes, or none
+    l       its given label
+    z_c     the evidence for class c, in units of the median margin between an image's two best classes
+    t       its typicality: its cosine to the nearest class mean, over the median of that in the set
+    n_c     the number of training labels c, out of N; pi_c = n_c / N
+
+What the image shows:
+
+    q              = softmax(s z + log pi), over the classes and "none", whose pi is gamma
+    P(y = c, t)    = (1 - omega) (q_c + kappa / (N n_c^2)) Normal(t; 1, sigma)
+    P(y = none, t) = (1 - omega) q_none Normal(t; 1, sigma) + omega Normal(t; tau, tau)
+
+The first term of "none" is a group of foreign images, and the second a lone stray. Then its label:
+
+    P(l | y = c)    = (1 - rho) T[c, l] + rho softmax(min(a, s0 / 2) z + log pi)_l
+    T[c, l]         = C[c, l] + (1 - sum of C[c]) ((1 - epsilon) [l = c] + epsilon pi_l)
+    P(l | y = none) = pi_l
+
+rho is the share of labels that are plausible guesses, which go wrong mostly on hard images. epsilon is the
+share of random slips. C[c, l] is the share of class c that gets the label l if the two are a confused pair,
+and otherwise zero. s, gamma, omega, rho and epsilon maximise the likelihood under weak priors, in turn with
+counting C. s0 is the s that the spread of the margins predicts, and the centre of its prior. sigma is the
+spread of t in the set, and at least tau. a, kappa and tau are in constants.py.
+
+Each image has a few candidate classes, and one score for all the others. Nothing is samples x classes.
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributions import Normal
 
 from winnow.data_pipelines.randomness import keyed_rng
-from winnow.trainer.audit.noise_channel import GIVEN, NAMED, NO_CLASS, REST, NoiseChannel, totals
-from winnow.trainer.audit.sparing import spare_hard_classes
-from winnow.trainer.samples.mixture import reliability
-from winnow.trainer.samples.table import SampleTable
+from winnow.trainer.audit.constants import Constants
 
-_FIT_SAMPLES, _FIT_SAMPLES_A_CLASS = 50_000, 100  # the larger of the two is enough to fit the model
-_ITERATIONS = 6
-_ANCHOR_SHARE = 0.25
-_GRID_SAMPLES = 8192
-_CLOSE_FIT = 2.0  # in log-likelihood
-_HARD_SPREAD, _EASY_SPREAD = 0.25, 0.55  # the lower quartile of the margins over the upper
-_SUREST_MARGIN = 10.0  # on easy data, nothing else would stop the sharpness from growing
-_FIRST_NO_CLASS_SHARE = 0.1
+# The columns of a posterior: the candidates, of which the given label is the first; the other classes; none.
+GIVEN, RIVALS, CANDIDATES, REST, NONE = 0, slice(1, -2), slice(0, -2), -2, -1
+
+_FITTED_SAMPLES = 20_000  # plenty for five parameters; C is counted on all samples
+_CHUNK = 100_000
+_COUNTS = 3
+_STEPS = 20  # of L-BFGS, after each count
 
 
-class Posterior(NamedTuple):
-    classes: Tensor  # [samples, named]: the given label, then the candidates
-    probabilities: Tensor  # [samples, named + 2]: those classes, all the other classes, and no class
-    sharpness: float  # the factor that calibrates the evidence
+class Evidence(NamedTuple):
+    classes: Tensor  # [samples, candidates]; the first is the given label, or else the best class
+    scores: Tensor  # [samples, candidates + 2]: z on any scale, in the columns of a posterior
+    typicality: Tensor  # t on any scale; the same for all if there is no such measure
+
+    def take(self, rows: Tensor) -> Self:
+        return type(self)(*(column[rows] for column in self))
+
+    @property
+    def predicted(self) -> Tensor:
+        return self.classes.gather(1, self.scores[:, CANDIDATES].argmax(dim=1, keepdim=True))[:, 0]
 
 
-class _RateEstimates(NamedTuple):
-    """Once labels are partly memorised, the likelihood no longer tells how many are wrong. These do."""
+class Parameters(NamedTuple):
+    """As a logarithm or log-odds, so that any number is valid."""
 
-    by_mixture: Tensor
-    by_probe: Tensor  # zero if there was none
-
-    def choose(self, by_anchors: Tensor) -> Tensor:
-        # The mixture also counts the model's own mistakes, so it overrules a probe only as far as anchors do.
-        with_probe = torch.maximum(self.by_probe, torch.minimum(self.by_mixture, by_anchors))
-        # Without a probe, anchors catch the noise that leaves the losses in one group.
-        return torch.where(self.by_probe > 0, with_probe, torch.maximum(self.by_mixture, by_anchors))
+    sharpness: Tensor  # s
+    foreign: Tensor  # gamma
+    strays: Tensor  # omega
+    plausible: Tensor  # rho, as a share of its limit
+    slips: Tensor  # epsilon
 
 
-class _Model(NamedTuple):
-    sharpness: Tensor
-    bias: Tensor  # of each class, then of REST, which counts once for each class in it, and of NO_CLASS
-    lean: Tensor  # of each column
-    channel: NoiseChannel
-
-    def prior(self, scores: Tensor, owners: Tensor) -> Tensor:
-        # Much faster than `softmax` on rows this short.
-        logits = self.sharpness * scores + self.bias[owners] - self.lean
-        return _normalised((logits - logits.amax(dim=1, keepdim=True)).exp_())
-
-    def posterior(self, classes: Tensor, scores: Tensor) -> Tensor:
-        prior = self.prior(scores, _owners(classes, len(self.bias) - 2))
-        return _normalised(prior * self.channel.likelihoods(classes))
+def _separation(margins: Tensor) -> float:
+    """(mean / deviation)^2: about 1.5 for evidence that knows nothing, and more the fewer the close calls."""
+    return min(max(float(margins.mean() / margins.std(correction=0).clamp(min=1e-6)) ** 2, 1), 20)
 
 
-def infer_true_classes(table: SampleTable, held_out: bool) -> Posterior:
-    """`held_out` evidence never saw the labels it judges. Evidence from training did, and leans to them."""
-    classes, scores = _candidates(table)
-    probabilities = torch.zeros_like(scores)
-    probabilities[:, GIVEN] = 1  # a label is trusted unless there is evidence against it
-    estimates = None if held_out else _RateEstimates(_mixture_rate(table), table.settled.probed_noise_rate)
-    fitted, others = _fair_sample(table)
-    if not len(fitted) or not _beats_chance(classes[fitted], scores[fitted], table.class_count):
-        return Posterior(classes, probabilities, 1.0)
-    model, probabilities[fitted] = _fit(classes[fitted], scores[fitted], table.class_count, estimates)
-    for rows in others.split(_FIT_SAMPLES):
-        probabilities[rows] = model.posterior(classes[rows], scores[rows])
-    return Posterior(classes, spare_hard_classes(probabilities, classes[:, GIVEN]), float(model.sharpness))
+def _prior(expected_sharpness: float, device: torch.device) -> Normal:
+    means_and_deviations = [(math.log(expected_sharpness), 0.4), (-3, 1.5), (-4.2, 0.25), (-1.5, 2), (-4, 2)]
+    return Normal(*torch.tensor(means_and_deviations, dtype=torch.float64, device=device).T)
 
 
-def _fair_sample(table: SampleTable) -> tuple[Tensor, Tensor]:
-    """The rows to fit the model to, and the other rows that have evidence."""
-    seen = table.seen.nonzero()[:, 0]
-    share = max(_FIT_SAMPLES, _FIT_SAMPLES_A_CLASS * table.class_count) / max(1, len(seen))
-    chosen = torch.from_numpy(keyed_rng("noise model").random(len(seen)) < share).to(seen.device)
-    return seen[chosen], seen[~chosen]
+class NoiseModel:
+    def __init__(
+        self,
+        evidence: Evidence,
+        weights: Tensor,
+        sizes: Tensor,
+        constants: Constants,
+        known: Tensor | None = None,
+    ) -> None:
+        """`weights` count a group of copies once, and are zero where there is no label. `sizes` is n.
+
+        `known` holds the true class where a person has said it, and -1 elsewhere.
+        """
+        self._classes = classes = evidence.classes
+        self._weights, self._constants = weights.double(), constants
+        self._sizes = sizes.double().clamp(min=1)
+        self._shares = self._sizes / self._sizes.sum()
+        self._pair_of = (classes * len(sizes) + classes[:, :1]).unique(return_inverse=True)[1]
+        self._possible = None if known is None else _possible_columns(classes, known)
+
+        best, second = evidence.scores[weights > 0, CANDIDATES].topk(2, dim=1).values.double().T
+        separation = _separation(best - second)
+        # Gaussian scores would make s proportional to it. The factor is measured on clean sets.
+        expected = 1.55 * (1 - 1 / len(sizes)) * separation
+        self._prior = _prior(expected, classes.device)
+        self._slope = min(constants.plausibility, expected / 2)
+        # Weak evidence cannot tell a plausible guess from its own errors.
+        self._most_plausible = constants.most_plausible * min(max(separation / 1.5 - 1, 0), 1)
+        self.can_tell = _beats_chance(classes[:, GIVEN], evidence.predicted, self._weights, len(sizes))
+        typicality = evidence.typicality if self.can_tell else torch.ones_like(evidence.typicality)
+        self._densities = _typicality_densities(typicality, weights > 0, constants.stray_spread)
+        # Scaled up to the usual margin, evidence that knows nothing would make every label look like a slip.
+        self._scores = evidence.scores * (self.can_tell / float((best - second).median().clamp(min=1e-6)))
+
+        self.parameters = Parameters(*self._prior.mean)
+        at_face_value = F.one_hot(self._scores[:, CANDIDATES].argmax(dim=1), classes.shape[1])
+        self._count_pairs(at_face_value.double())
+
+    def fit(self) -> Tensor:
+        """Returns the posterior, [samples, candidates + 2]."""
+        rows = (self._weights > 0).nonzero()[:, 0]
+        chosen = keyed_rng("noise model").permutation(len(rows))[:_FITTED_SAMPLES]
+        rows = rows[torch.from_numpy(chosen).to(rows.device)]
+        for _ in range(_COUNTS):
+            self._maximise(rows)
+            posterior, not_guessed = self._infer()
+            self._count_pairs(not_guessed)
+        return posterior.float()
+
+    def losses(self) -> Tensor:
+        """-log P(y = l) before the label is seen."""
+        chances = (self._true_class(self.parameters, rows) for rows in self._chunks())
+        return torch.cat([(part.sum(dim=1) / part[:, GIVEN]).log().float() for part in chances])
+
+    def _chunks(self) -> tuple[Tensor, ...]:
+        return torch.arange(len(self._classes), device=self._classes.device).split(_CHUNK)
+
+    def _true_class(self, at: Parameters, rows: Tensor) -> Tensor:
+        """P(y, t) for each column."""
+        classes = self._classes[rows]
+        log_shares = torch.cat([self._log_shares(classes), F.logsigmoid(at.foreign).expand(len(rows), 1)], 1)
+        q = self._softmax(at.sharpness.exp() * self._scores[rows].double() + log_shares)
+        unseen = self._constants.unseen_variety / (self._sizes.sum() * self._sizes[classes] ** 2)
+        in_class, stray = self._densities[rows].split(1, dim=1)
+        omega = at.strays.sigmoid()
+        return (1 - omega) * in_class * (q + F.pad(unseen, (0, 2))) + F.pad(
+            omega * stray, (q.shape[1] - 1, 0)
+        )
+
+    def _label(self, at: Parameters, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """P(l | y) for each column, and the part of that for the candidates that comes from T."""
+        classes = self._classes[rows]
+        rho, epsilon = self._most_plausible * at.plausible.sigmoid(), at.slips.sigmoid()
+        label_share = self._shares[classes[:, :1]]
+        slip = epsilon * label_share
+        is_given = torch.arange(classes.shape[1], device=rows.device) == GIVEN
+        transition = self._pairs[rows] + (1 - self._paired[classes]) * ((1 - epsilon) * is_given + slip)
+
+        guess = (
+            rho
+            * self._softmax(self._slope * self._scores[rows, :NONE].double() + self._log_shares(classes))[
+                :, :1
+            ]
+        )
+        not_guessed = (1 - rho) * transition
+        likelihoods = torch.cat([not_guessed + guess, (1 - rho) * slip + guess, label_share], dim=1)
+        return torch.where(self._weights[rows, None] > 0, likelihoods, 1.0), not_guessed
+
+    def _joint(self, at: Parameters, rows: Tensor) -> tuple[Tensor, Tensor]:
+        true_class = self._true_class(at, rows)
+        if self._possible is not None:
+            true_class = (true_class + 1e-30) * self._possible[rows]
+        likelihoods, not_guessed = self._label(at, rows)
+        return true_class * likelihoods, true_class[:, CANDIDATES] * not_guessed
+
+    def _log_shares(self, classes: Tensor) -> Tensor:
+        """log pi of the candidates, and of each other class, which is taken to be of the usual size."""
+        return F.pad(self._shares[classes].log(), (0, 1), value=-math.log(len(self._shares)))
+
+    def _softmax(self, logits: Tensor) -> Tensor:
+        """The column after the candidates counts once for each of the other classes."""
+        weights = (logits - logits.detach().amax(dim=1, keepdim=True)).clamp(min=-200).exp()
+        counts = weights.new_ones(weights.shape[1])
+        counts[self._classes.shape[1]] = len(self._shares) - self._classes.shape[1]
+        return weights * counts / (weights @ counts)[:, None]
+
+    @torch.enable_grad()
+    def _maximise(self, rows: Tensor) -> None:
+        vector, weights = torch.stack(self.parameters).requires_grad_(), self._weights[rows]
+        optimizer = torch.optim.LBFGS(
+            [vector], max_iter=_STEPS, tolerance_grad=1e-4, line_search_fn="strong_wolfe"
+        )
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            likelihoods = self._joint(Parameters(*vector.clamp(-20, 20)), rows)[0].sum(dim=1)
+            value = -(weights @ likelihoods.log() + self._prior.log_prob(vector).sum()) / weights.sum().sqrt()
+            value.backward()
+            return value
+
+        optimizer.step(loss)
+        self.parameters = Parameters(*vector.detach())
+
+    def _infer(self) -> tuple[Tensor, Tensor]:
+        posteriors, parts = [], []
+        for rows in self._chunks():
+            joint, not_guessed = self._joint(self.parameters, rows)
+            total = joint.sum(dim=1, keepdim=True)
+            posteriors.append(joint / total)
+            parts.append(not_guessed / total)
+        return torch.cat(posteriors), torch.cat(parts)
+
+    def _count_pairs(self, beliefs: Tensor) -> None:
+        """C. An image is left out of its own C, or every error of the evidence would pass for a pair."""
+        classes, weights, count = self._classes, self._weights[:, None], len(self._shares)
+        weighted, own = beliefs * weights, beliefs * (weights > 0)
+        of_pair = totals(self._pair_of, weighted, int(self._pair_of.max()) + 1)[self._pair_of]
+        of_class = totals(classes, weighted, count)[classes]
+        is_pair = of_pair > (self._constants.pair_share * of_class).clamp(min=1.5)
+        is_pair[:, GIVEN] = False
+        self._pairs = is_pair * (of_pair - own).relu() / ((of_class - own).relu() + 1)
+        self._paired = totals(classes, is_pair * weighted / (of_class + 1), count)
 
 
-def _candidates(table: SampleTable) -> tuple[Tensor, Tensor]:
-    evidence = table.settled.evidence
-    classes = torch.cat([table.labels[:, None].long(), evidence.classes[:-1].long()], dim=1)
-    parts = (
-        evidence.given[:, None],
-        evidence.scores,
-        evidence.rest[:, None],
-        table.settled.no_class[:, None],
-    )
-    scores = torch.cat([part[:-1].float() for part in parts], dim=1)
-    if table.class_count == classes.shape[1]:
-        scores[:, REST] = 0  # there is no other class; `_fit` gives this column no weight
-    return classes, scores
+def _typicality_densities(typicality: Tensor, fitted: Tensor, tau: float) -> Tensor:
+    """[samples, 2]: t's density within the classes, and for a stray. Both are level past their means."""
+    t = (typicality / typicality[fitted].median().clamp(min=1e-6)).double()
+    sigma = max(tau, 1.48 * float((t[fitted] - 1).abs().median()))  # a robust standard deviation
+    t = t.clamp(0, 1)
+    return torch.stack([Normal(1.0, sigma).log_prob(t), Normal(tau, tau).log_prob(t.clamp(min=tau))], 1).exp()
 
 
-def _beats_chance(classes: Tensor, scores: Tensor, class_count: int) -> bool:
-    """Evidence that knows nothing must not turn every label into a suspect."""
-    predicted = classes.gather(1, scores[:, NAMED].argmax(dim=1, keepdim=True))[:, 0]
-    labels = classes[:, GIVEN]
-    expected = (
-        labels.bincount(minlength=class_count) * predicted.bincount(minlength=class_count)
-    ).sum() / len(labels)
-    spread = (expected * (1 - expected / len(labels)) + 1).sqrt()
-    return bool((predicted == labels).sum() > expected + 3 * spread)
+def _possible_columns(classes: Tensor, known: Tensor) -> Tensor:
+    is_known = classes == known[:, None]
+    columns = torch.cat([is_known, ~is_known.any(dim=1, keepdim=True)], dim=1)
+    return F.pad(columns, (0, 1)) | (known < 0)[:, None]
 
 
-def _fit(
-    classes: Tensor, scores: Tensor, class_count: int, estimates: _RateEstimates | None
-) -> tuple[_Model, Tensor]:
-    """The model, and the posterior of these samples."""
-    bias = scores.new_zeros(class_count + 2)
-    bias[REST] = scores.new_tensor(class_count - classes.shape[1]).log()
-    owners = _owners(classes, class_count)
-
-    best, position = scores[:, NAMED].topk(2, dim=1)
-    margins, predicted = best[:, 0] - best[:, 1], position[:, 0]
-    channel, face_value = NoiseChannel(classes, class_count), F.one_hot(predicted, scores.shape[1]).float()
-    max_rate = _anchor_noise_rate(margins, predicted)
-    if estimates is None:
-        frequency = channel.frequency[classes[:, GIVEN]]
-        sharpness, rate = _first_guess(scores, bias[owners[0]], frequency, margins, max_rate)
-    else:
-        disagreement = (predicted != GIVEN).float().mean()
-        rate = max_rate = torch.minimum(estimates.choose(max_rate), disagreement).clamp(min=1e-3)
-        sharpness = scores.new_ones(())
-    sharpest = _SUREST_MARGIN / margins.median().clamp(min=1e-3)
-    sharpness = sharpness.clamp(max=sharpest)
-    lean = scores.new_zeros(scores.shape[1])
-    likelihoods = channel.fit(face_value, rate)
-    # "No class" starts among the unlikely classes. From higher up, it would soak up the model's own doubt.
-    gap = scores[:, NAMED].amin(dim=1) - scores[:, NO_CLASS]
-    bias[NO_CLASS] = sharpness * gap.mean() + math.log(_FIRST_NO_CLASS_SHARE * class_count)
-
-    def prior_and_posterior() -> tuple[Tensor, Tensor]:
-        prior = _Model(sharpness, bias, lean, channel).prior(scores, owners)
-        return prior, _normalised(prior * likelihoods)
-
-    for _ in range(_ITERATIONS):
-        for _ in range(2):
-            prior, posterior = prior_and_posterior()
-            sharpness = _sharpen(sharpness, scores, prior, posterior).clamp(max=sharpest)
-            if estimates is not None:
-                lean[GIVEN] = _lean(lean[GIVEN], posterior[:, GIVEN], rate)
-            bias = _rebalance(bias, owners, channel.frequency, prior, posterior)
-        likelihoods = channel.fit(posterior, max_rate)
-    return _Model(sharpness, bias, lean, channel), prior_and_posterior()[1]
+def _beats_chance(labels: Tensor, predicted: Tensor, weights: Tensor, class_count: int) -> bool:
+    """Whether the evidence agrees with more labels than guessing would, by three standard deviations."""
+    total = float(weights.sum())
+    expected = float(totals(labels, weights, class_count) @ totals(predicted, weights, class_count)) / total
+    deviation = math.sqrt(max(0, expected * (1 - expected / total)))
+    return float(weights @ (predicted == labels).double()) > expected + 3 * deviation + 1e-6
 
 
-def _owners(classes: Tensor, class_count: int) -> Tensor:
-    """Each column's place in the bias."""
-    return torch.cat([classes, classes.new_tensor([class_count, class_count + 1]).expand(len(classes), 2)], 1)
-
-
-def _normalised(weights: Tensor) -> Tensor:
-    return weights.div_(weights.sum(dim=1, keepdim=True))
-
-
-def _anchor_noise_rate(margins: Tensor, predicted: Tensor) -> Tensor:
-    """How often labels disagree where the model is surest. Elsewhere the model may be at fault."""
-    anchors = margins.topk(math.ceil(_ANCHOR_SHARE * len(margins))).indices
-    return (predicted[anchors] != GIVEN).float().mean().clamp(1e-3, 0.9)
-
-
-def _mixture_rate(table: SampleTable) -> Tensor:
-    averaged = reliability(table.mean_loss, table.labels.long(), table.class_count)
-    return 1 - torch.minimum(table.reliability().mean(), averaged.mean())
-
-
-def _first_guess(
-    scores: Tensor, bias: Tensor, frequency: Tensor, margins: Tensor, max_rate: Tensor
-) -> tuple[Tensor, Tensor]:
-    """A sharpness and a noise rate from a grid, because EM crawls where one can stand in for the other.
-
-    Unsure evidence with few wrong labels can fit as well as sure evidence with many. If close calls are
-    common, the images are hard, and the lowest rate that fits is taken. If not, the labels are to blame.
-    """
-    some = slice(None, None, -(-len(scores) // _GRID_SAMPLES))
-    sharpnesses = torch.logspace(-3, 3, 19, base=2, device=scores.device)
-    rates = max_rate * torch.linspace(0.05, 1, 20, device=scores.device)
-    logits = sharpnesses[:, None, None] * scores[some, :NO_CLASS] + bias[:NO_CLASS]
-    given = logits.softmax(dim=2)[..., GIVEN]
-    flipped = (1 - given) * frequency[some] / (1 - frequency[some])
-    fits, sharpest = given.lerp(flipped, rates[:, None, None]).log().sum(dim=2).max(dim=1)
-    lowest = (fits >= fits.max() - _CLOSE_FIT).int().argmax()
-    close, clear = margins[some].quantile(margins.new_tensor([0.25, 0.75]))
-    decisive = ((close / clear.clamp(min=1e-9) - _HARD_SPREAD) / (_EASY_SPREAD - _HARD_SPREAD)).clamp(0, 1)
-    chosen = (lowest + decisive * (len(rates) - 1 - lowest)).round().long()
-    return sharpnesses[sharpest[chosen]], rates[chosen]
-
-
-def _lean(lean: Tensor, clean: Tensor, rate: Tensor) -> Tensor:
-    """One Newton step towards the head start of given labels that would hide `rate` wrong ones."""
-    step = (clean.mean() - (1 - rate)) / (clean * (1 - clean)).mean().clamp(min=1e-6)
-    return (lean + step.clamp(-1, 1)).clamp(min=0)
-
-
-def _sharpen(sharpness: Tensor, scores: Tensor, prior: Tensor, posterior: Tensor) -> Tensor:
-    """One guarded Newton step on the likelihood of the given labels."""
-
-    def moments(weights: Tensor) -> tuple[Tensor, Tensor]:
-        weighted = weights * scores
-        means = weighted.sum(dim=1)
-        return means.sum(), (weighted * scores).sum() - (means**2).sum()
-
-    (prior_mean, prior_variance), (mean, variance) = moments(prior), moments(posterior)
-    curvature = torch.maximum(prior_variance - variance, 0.1 * prior_variance) + 1 / sharpness**2
-    return (sharpness + (mean - prior_mean) / curvature).clamp(sharpness / 2, sharpness * 2).clamp(1e-2, 1e2)
-
-
-def _rebalance(bias: Tensor, owners: Tensor, frequency: Tensor, prior: Tensor, posterior: Tensor) -> Tensor:
-    """Shift each class's bias until the evidence expects as many of its images as the posterior finds."""
-
-    def log_counts(probabilities: Tensor) -> Tensor:
-        counts = totals(owners, probabilities, len(bias))
-        counts[:REST] += counts[REST] * frequency  # an even share would swamp a rare class's own count
-        return counts.log1p()
-
-    shifted = bias + log_counts(posterior) - log_counts(prior)
-    # The classes in REST must stay level with the named ones, or being named would itself be evidence.
-    shifted -= shifted[:REST].exp().mean().log()
-    shifted[REST] = bias[REST]
-    return shifted
+def totals(groups: Tensor, values: Tensor, size: int) -> Tensor:
+    return values.new_zeros(size).index_add_(0, groups.flatten(), values.flatten())

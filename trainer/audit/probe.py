@@ -1,76 +1,94 @@
-"""Evidence on every label from frozen features, each judged by a model that never saw that label."""
+"""Evidence on every label from frozen features, by a classifier that saw neither that label nor its copies'.
+
+The classifier is a ridge regression on Nystrom features of a Gaussian kernel. A group of copies is one row of
+it, so leaving a row out leaves the group out. One more class stands for images of no class.
+"""
 
 import math
+from itertools import islice
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from winnow.data_pipelines.randomness import keyed_rng
-from winnow.trainer.audit.noise_channel import GIVEN, NAMED, NO_CLASS
-from winnow.trainer.audit.noise_model import Posterior, infer_true_classes
-from winnow.trainer.audit.ridge import Ridge, SoftLabels, feature_mean, whitened
+from winnow.trainer.audit.constants import Constants
+from winnow.trainer.audit.features import Features, own_chunks, read_rows
+from winnow.trainer.audit.ridge import Moments, Ridge
+from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.models.feature_file import FeatureFile
 from winnow.trainer.runtime.ranks import Ranks
-from winnow.trainer.samples.table import SampleTable
 
-_ROUNDS = 4
-_LANDMARKS = (1024, 2048)  # the fewest and the most; between them, four a class
-_KERNEL_SHARPNESS = 2.0
-_KERNEL_PENALTY = 2.0
-# Ridge shrinks a small class's scores, but they are also noisier, so they are only partly stretched again.
-_STRETCH = 0.5
-_PRIOR_WEIGHT = 0.75
+_PENALTIES = (0.1, 0.3, 1.0, 3.0, 10.0)
+CORRECTED_PENALTY = _PENALTIES.index(1.0)  # the most that labels need once they have been corrected
+_LANDMARKS = 2048
+_CANDIDATES = 8
+_STRETCH = 0.45
 
 
-def probe(features: FeatureFile, table: SampleTable, ranks: Ranks, weight: float = 1.0) -> Posterior:
-    """Fill the table with evidence worth `weight` epochs. Each round learns the last one's corrections."""
-    classes = table.class_count
-    labels = SoftLabels(table.labels[:, None].long(), torch.ones(len(table), 1, device=ranks.device))
-    sharpness = 4 * math.log(classes + 1)
-    with _kernel_features(features, table, ranks) as lifted:
-        ridge = Ridge(lifted, ranks, _KERNEL_PENALTY)
-        for _ in range(_ROUNDS):
-            # One more class stands for no class. It starts empty, and gathers what nothing else explains.
-            fit = ridge.fit(labels, classes + 1)
-            sizes = (fit.shares * classes).clamp(min=1e-3)
-            sizes[-1].clamp_(min=1)
-            prior = F.pad(_PRIOR_WEIGHT * sizes[:-1].log(), (0, 1))
-            table.clear()
-            for rows, scores in ridge.held_out_scores(fit, labels):
-                logits = scores * (sharpness / sizes**_STRETCH) + prior
-                no_class = logits[:, -1] - logits[:, :-1].logsumexp(dim=1)
-                table.record(
-                    rows, torch.ones_like(rows, dtype=torch.bool), logits[:, :-1], None, weight, no_class
-                )
-            table.settle(ranks)
-            posterior = infer_true_classes(table, held_out=True)
-            ranks.broadcast(posterior.probabilities)  # a GPU's sums differ in their last bits
-            sharpness *= posterior.sharpness
-            labels = soft_labels(posterior, classes)
-    table.settled.probed_noise_rate.copy_(1 - posterior.probabilities[:, GIVEN].mean())
-    return posterior
-
-
-def soft_labels(posterior: Posterior, class_count: int) -> SoftLabels:
-    return SoftLabels(
-        F.pad(posterior.classes, (0, 1), value=class_count),
-        torch.cat([posterior.probabilities[:, NAMED], posterior.probabilities[:, NO_CLASS, None]], dim=1),
-    )
-
-
-def _kernel_features(features: FeatureFile, table: SampleTable, ranks: Ranks) -> FeatureFile:
-    """Nystrom features of a Gaussian kernel: a linear model on them also heeds near neighbours."""
-    mean, _ = feature_mean(features, ranks)
-    count = min(len(table), max(_LANDMARKS[0], min(4 * table.class_count, _LANDMARKS[1])))
-    rows = np.flatnonzero(keyed_rng("landmarks").permutation(len(table)) < count)
-    landmarks = F.normalize(features.gather(rows, ranks) - mean, dim=1)
+def kernel_features(
+    features: Features, groups: Tensor, fitted_rows: Tensor, ranks: Ranks, constants: Constants
+) -> FeatureFile:
+    """Of this rank's rows. Each row gets those of the row that names its group."""
+    chosen = keyed_rng("landmarks").permutation(len(fitted_rows))[:_LANDMARKS]
+    landmarks = read_rows(features, fitted_rows[torch.from_numpy(chosen).to(ranks.device)])
+    mean = landmarks.mean(dim=0)
+    landmarks = F.normalize(landmarks - mean, dim=1)
 
     def kernel(directions: Tensor) -> Tensor:
-        return (_KERNEL_SHARPNESS * (directions @ landmarks.T - 1)).exp()
+        return (directions @ landmarks.T).sub_(1).mul_(constants.kernel_sharpness).exp_()
 
-    # The diagonal is a little over one, because copies of an image make landmarks coincide.
+    # The diagonal is a little over one, because look-alike landmarks would make the matrix singular.
     factor = torch.linalg.cholesky(kernel(landmarks).double().fill_diagonal_(1.01), upper=True).float()
+    lifted = FeatureFile(len(landmarks), ranks.device)
+    for rows, chunk in own_chunks(features, groups, ranks):
+        similarities = kernel(F.normalize(chunk - mean, dim=1))
+        lifted.append(rows, torch.linalg.solve_triangular(factor, similarities, upper=True, left=False))
+    return lifted
 
-    return features.mapped(lambda chunk: whitened(kernel(F.normalize(chunk - mean, dim=1)), factor), count)
+
+class Probe:
+    """Its targets are pooled: each group's are at the row that names it."""
+
+    def __init__(self, lifted: FeatureFile, groups: Tensor, fitted: Tensor, ranks: Ranks) -> None:
+        self._groups, self._fitted, self._ranks = groups, fitted, ranks
+        self._ridge = Ridge(lifted, fitted, torch.tensor(_PENALTIES, device=ranks.device), ranks)
+
+    def best_penalty(self, targets: SoftLabels, count: int) -> int:
+        """The one whose held-out scores correlate best with `targets`."""
+        moments = self._ridge.moments(targets, count + 1)
+        return max(range(len(_PENALTIES)), key=lambda penalty: self._correlation(moments, penalty, targets))
+
+    def _correlation(self, moments: Moments, penalty: int, targets: SoftLabels) -> float:
+        """Of the held-out scores with the targets, in each rank's first chunk."""
+        sums = moments.means.new_zeros(3)
+        for rows, scores in islice(self._ridge.held_out_scores(moments, penalty, targets), 1):
+            fitted = self._fitted[rows]
+            scores, wanted = scores[fitted], targets.dense(rows[fitted], len(moments.means)) - moments.means
+            sums = torch.stack([(scores * wanted).sum(), scores.square().sum(), wanted.square().sum()])
+        product, *squares = self._ranks.sum(sums).tolist()
+        return product / (math.sqrt(math.prod(squares)) + 1e-9)
+
+    def scores(self, targets: SoftLabels, labels: Tensor, count: int, penalty: int) -> tuple[Tensor, Tensor]:
+        """Each image's label and its best rivals, and their scores in the columns of a posterior."""
+        moments = self._ridge.moments(targets, count + 1)
+        # Ridge shrinks a small class's scores. They are noisier too, so they are only partly stretched again.
+        stretch = F.pad((moments.means[:-1] * count).clamp(min=1e-3) ** -_STRETCH, (0, 1), value=1.0)
+        # The score of an image outside a class lies this far below the class's mean target.
+        floors = max(0, self._correlation(moments, penalty, targets)) ** 2 * moments.means
+        width = min(count, _CANDIDATES)
+        classes, scores = labels.new_zeros(len(labels), width), stretch.new_zeros(len(labels), width + 2)
+        for rows, dense in self._ridge.held_out_scores(moments, penalty, targets, self._groups):
+            classes[rows], scores[rows] = _candidates(stretch * (dense + floors), labels[rows], width)
+        return self._ranks.merge(classes), self._ranks.merge(scores)
+
+
+def _candidates(scores: Tensor, labels: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """The label and its best rivals; their scores, the mean of the other classes', and that of no class."""
+    of_classes = scores[:, :-1]
+    first = torch.where(labels >= 0, labels, of_classes.argmax(dim=1))
+    classes = of_classes.scatter(1, first[:, None], torch.inf).topk(width, dim=1).indices
+    chosen = of_classes.gather(1, classes)
+    others = of_classes.shape[1] - width
+    rest = (of_classes.sum(dim=1) - chosen.sum(dim=1)) / others if others else chosen.amin(dim=1)
+    return classes, torch.cat([chosen, rest[:, None], scores[:, -1:]], dim=1)

@@ -1,4 +1,12 @@
-"""Ridge regression onto soft labels, across ranks, with exact leave-one-out scores at no extra fit."""
+"""Ridge regression across ranks, with exact leave-one-out scores at no extra fit.
+
+    x_i     an image's features, centred
+    Y_i     its targets, one for each class, centred
+    W       (X'X + lambda I)^-1 X'Y
+    h_i     its leverage: 1/N + x_i (X'X + lambda I)^-1 x_i'
+
+Had image i been left out of the fit, its scores would be (x_i W - h_i Y_i) / (1 - h_i).
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,70 +14,64 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.models.feature_file import FeatureFile
 from winnow.trainer.runtime.ranks import Ranks
 
 
-class SoftLabels(NamedTuple):
-    classes: Tensor  # [samples, few]
-    weights: Tensor
-
-    def dense(self, rows: Tensor, class_count: int) -> Tensor:
-        targets = self.weights.new_zeros(len(rows), class_count)
-        return targets.scatter_add_(1, self.classes[rows], self.weights[rows])
-
-
-class RidgeFit(NamedTuple):
-    weights: Tensor  # [classes, features], for centred features
-    shares: Tensor  # each class's mean target
+class Moments(NamedTuple):
+    products: Tensor  # Y'X, in the eigenvectors of X'X
+    means: Tensor  # of the targets
 
 
 class Ridge:
-    def __init__(self, features: FeatureFile, ranks: Ranks, strength: float) -> None:
-        """`strength` is the penalty, in units of a sample's mean squared length."""
-        self._features, self._ranks = features, ranks
-        self.mean, self._count = feature_mean(features, ranks)
-        gram = torch.zeros(features.width, features.width, dtype=torch.float64, device=ranks.device)
-        for _, chunk in self._centred():
+    def __init__(self, features: FeatureFile, fitted: Tensor, penalties: Tensor, ranks: Ranks) -> None:
+        """`fitted` says which rows take part. A penalty's unit is the mean squared length of an x."""
+        self._features, self._fitted, self._ranks = features, fitted, ranks
+        total = torch.zeros(features.width + 1, dtype=torch.float64, device=ranks.device)
+        for rows, chunk in features:
+            total += torch.cat([chunk[fitted[rows]].sum(dim=0), fitted[rows].sum()[None]])
+        self._count = max(1, int(ranks.sum(total)[-1]))
+        self.mean = (total[:-1] / self._count).float()
+
+        gram = total.new_zeros(features.width, features.width)
+        for _, chunk in self._fitted_rows():
             gram += chunk.T @ chunk
-        ranks.sum(gram)
-        gram.diagonal().add_(strength * gram.trace() / self._count + 1e-6)
-        factor = torch.linalg.cholesky(gram, upper=True)
-        self._inverse = torch.cholesky_inverse(factor, upper=True).float()
-        self._leverage = [
-            whitened(chunk, factor.float()).square_().sum(dim=1) + 1 / self._count
-            for _, chunk in self._centred()
-        ]
+        variances, axes = torch.linalg.eigh(ranks.sum(gram).float())
+        self._axes = ranks.broadcast(axes.contiguous())
+        self._gains = 1 / (variances.relu() + penalties[:, None] * (variances.sum() / self._count + 1e-9))
 
-    def fit(self, labels: SoftLabels, class_count: int) -> RidgeFit:
-        moments = self.mean.new_zeros(class_count, len(self.mean))
-        totals = self.mean.new_zeros(class_count)
-        for rows, chunk in self._centred():
-            targets = labels.dense(rows, class_count)
-            moments += (targets.T.to_sparse() if class_count > 256 else targets.T) @ chunk
-            totals += targets.sum(dim=0)
-        return RidgeFit(self._ranks.sum(moments) @ self._inverse, self._ranks.sum(totals) / self._count)
+        self._leverages = self._gains.new_zeros(len(fitted), len(penalties))
+        for rows, chunk in self._fitted_rows():
+            self._leverages[rows] = (chunk @ self._axes).square_() @ self._gains.T + 1 / self._count
+        ranks.merge(self._leverages)
 
-    def held_out_scores(self, fit: RidgeFit, labels: SoftLabels) -> Iterator[tuple[Tensor, Tensor]]:
-        """What each sample would score above the class shares, had it been left out of the fit."""
-        for (rows, chunk), leverage in zip(self._centred(), self._leverage, strict=True):
-            own_part = leverage[:, None] * (labels.dense(rows, len(fit.shares)) - fit.shares)
-            yield rows, (chunk @ fit.weights.T - own_part) / (1 - leverage[:, None]).clamp(min=1e-3)
+    def moments(self, targets: SoftLabels, class_count: int) -> Moments:
+        products, totals = self.mean.new_zeros(class_count, len(self.mean)), self.mean.new_zeros(class_count)
+        for rows, chunk in self._fitted_rows():
+            products += targets.weighted_sums(rows, chunk, class_count)
+            totals.index_add_(0, targets.classes[rows].flatten(), targets.weights[rows].flatten())
+        return Moments(self._ranks.sum(products) @ self._axes, self._ranks.sum(totals) / self._count)
 
-    def _centred(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((rows, chunk - self.mean) for rows, chunk in self._features)
+    def weights(self, moments: Moments, penalty: int) -> Tensor:
+        """W, [classes, width]. `penalty` is a position in `penalties`."""
+        return (moments.products * self._gains[penalty]) @ self._axes.T
 
+    def held_out_scores(
+        self, moments: Moments, penalty: int, targets: SoftLabels, stand_ins: Tensor | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """This rank's rows and their scores, in chunks. A row's stand-in is the one fitted in its place."""
+        weights = self.weights(moments, penalty)
+        for rows, chunk in self._features:
+            own = rows if stand_ins is None else stand_ins[rows]
+            leverage = self._leverages[own, penalty, None]
+            scores = (chunk - self.mean) @ weights.T - leverage * (
+                targets.dense(own, len(weights)) - moments.means
+            )
+            yield rows, scores / (1 - leverage).clamp(min=1e-3)
 
-def whitened(features: Tensor, factor: Tensor) -> Tensor:
-    """In the metric of the matrix whose upper Cholesky `factor` is given."""
-    return torch.linalg.solve_triangular(factor, features, upper=True, left=False)
-
-
-def feature_mean(features: FeatureFile, ranks: Ranks) -> tuple[Tensor, int]:
-    """The mean over all ranks, and the number of samples."""
-    totals = torch.zeros(features.width + 1, dtype=torch.float64, device=ranks.device)
-    for rows, chunk in features:
-        totals[:-1] += chunk.sum(dim=0)
-        totals[-1] += len(rows)
-    count = max(1, int(ranks.sum(totals)[-1]))
-    return (totals[:-1] / count).float(), count
+    def _fitted_rows(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return (
+            (rows[self._fitted[rows]], chunk[self._fitted[rows]] - self.mean)
+            for rows, chunk in self._features
+        )

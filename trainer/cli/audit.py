@@ -18,4 +18,10 @@ def run(arguments: argparse.Namespace) -> None:
     from winnow.trainer.commands.audit import audit
 
     tune_process()
-    audit(arguments.data, arguments.out, labels=arguments.labels, settings=dict(arguments.settings))
+    audit(
+        arguments.data,
+        arguments.out,
+        labels=arguments.labels,
+        unlabelled=arguments.unlabelled,
+        settings=dict(arguments.settings),
+    )

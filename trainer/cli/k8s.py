@@ -13,7 +13,7 @@ from winnow.trainer.cli.train import add_recipe_arguments
 
 _OPTIONS = (
     *("image", "data", "out", "config", "method", "labels", "nodes", "gpus", "jobset", "pack", "name"),
-    *("cpus", "memory", "volume", "secret", "service_account", "retries"),
+    *("unlabelled", "cpus", "memory", "volume", "secret", "service_account", "retries"),
 )
 # Keyword: its flag, and an example.
 _PAIRS = {

@@ -9,7 +9,9 @@ examples:
 import argparse
 from typing import Any
 
-_SOURCE_OPTIONS = ("images", "label_column", "split_column", "labels_from", "unlabelled", "allow_losses")
+from winnow.trainer.cli.settings import add_unlabelled
+
+_SOURCE_OPTIONS = ("images", "label_column", "split_column", "labels_from", "allow_losses")
 _OPTIONS = ("test", "val", "trusted", "truth_column", "short_side", "workers", *_SOURCE_OPTIONS)
 
 
@@ -22,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", required=True, metavar="DATASET", help="a new folder, or an s3:// or gs:// URL"
     )
+    add_unlabelled(parser)
     add_pack_options(parser)
 
 
@@ -55,9 +58,6 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
         help="where a folder's labels are: its subfolders' names, its label files, or its images' names",
     )
     parser.add_argument(
-        "--unlabelled", metavar="NAME", help="a label, such as 'Not sure', that means the image has none"
-    )
-    parser.add_argument(
         "--allow-losses",
         action="store_const",
         const=True,
@@ -72,5 +72,7 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> None:
     from winnow.data_pipelines.packing.pack import pack
 
-    dataset = pack(arguments.source, arguments.out, **given_options(arguments))
+    dataset = pack(
+        arguments.source, arguments.out, unlabelled=arguments.unlabelled, **given_options(arguments)
+    )
     print(f"{arguments.out} is ready. Next: winnow train --data {dataset.folder} --out RUN")

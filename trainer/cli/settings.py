@@ -9,6 +9,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", metavar="RUN", help="the run folder")
     parser.add_argument("--labels", metavar="TABLE", help="a table that replaces training labels by key")
+    add_unlabelled(parser)
     parser.add_argument(
         "--set",
         dest="settings",
@@ -19,6 +20,12 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
         help="change a setting, for example model.name=resnet50; may be repeated",
     )
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # from deepspeed, which sets LOCAL_RANK too
+
+
+def add_unlabelled(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--unlabelled", metavar="NAME", help="a label, such as 'Not sure', that means the image has none"
+    )
 
 
 def key_and_value(text: str) -> tuple[str, str]:

@@ -33,7 +33,12 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     from winnow.trainer.recipes.loading import named_settings
 
     return named_settings(
-        dict(arguments.settings), arguments.data, arguments.out, arguments.labels, arguments.method
+        dict(arguments.settings),
+        arguments.data,
+        arguments.out,
+        arguments.labels,
+        arguments.method,
+        arguments.unlabelled,
     )
 
 

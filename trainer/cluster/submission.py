@@ -47,6 +47,7 @@ def k8s(
     config: str | None = None,
     method: str | None = None,
     labels: str | None = None,
+    unlabelled: str | None = None,
     settings: Mapping[str, Any] | None = None,
     nodes: int = 1,
     gpus: int = 1,
@@ -68,7 +69,10 @@ def k8s(
     for option, value, least in (("nodes", nodes, 1), ("gpus", gpus, 0), ("retries", retries, 0)):
         if value < least:
             raise WinnowError(f"--{option} must be at least {least}.")
-    pack_options = pack_options or {}
+    pack_options = {
+        **(pack_options or {}),
+        **({"unlabelled": unlabelled} if pack and unlabelled is not None else {}),
+    }
     pack_flags = [
         f"--{option.replace('_', '-')}" + ("" if value is True else f"={value}")
         for option, value in pack_options.items()
@@ -104,11 +108,12 @@ def k8s(
     if pack_flags:
         raise WinnowError(f"{pack_flags[0]} is for packing. Give it to a Job made with --pack.")
 
-    settings = named_settings(settings, data, out, labels, method)
+    settings = named_settings(settings, data, out, labels, method, unlabelled)
     recipe = load_recipe(config, settings)
     if recipe.data.path is None or recipe.out is None:
         raise WinnowError("Name the data and the run folder, for example: --data packed/ --out runs/first")
-    inputs, ranks = [recipe.data.path, recipe.data.labels, recipe.model.weights], max(1, gpus)
+    inputs = [recipe.data.path, recipe.data.labels, recipe.model.weights, recipe.audit.weights]
+    ranks = max(1, gpus)
     trainer = pod("", recipe.out, inputs, gpus, ranks * CORES_PER_GPU, ranks * _GIB_PER_GPU)
     arguments = _recipe_arguments(config, settings, recipe)
     if "host" not in recipe.metrics.model_fields_set:

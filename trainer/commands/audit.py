@@ -13,7 +13,10 @@ def audit(
     out: Location,
     *,
     labels: Location | None = None,
+    unlabelled: str | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Summary | None:
     """Audit the labels with a frozen backbone, and train nothing."""
-    return train(data, out, labels=labels, settings={**(settings or {}), "audit_only": True})
+    return train(
+        data, out, labels=labels, unlabelled=unlabelled, settings={**(settings or {}), "audit_only": True}
+    )

@@ -4,17 +4,20 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from winnow.data_pipelines.storage import Location
 from winnow.trainer.config import resolved
 from winnow.trainer.methods import build_method
 from winnow.trainer.models.weights import save_delivered_model
 from winnow.trainer.recipes.loading import load_request, named_settings
 from winnow.trainer.runs.folder import RunFolder, Summary
-from winnow.trainer.training.frozen_audit import audit_frozen
+from winnow.trainer.training.duplicates import Duplicates
 from winnow.trainer.training.job import Job, run_job
+from winnow.trainer.training.judging import audit_only, judge_by_probe, judge_by_training
 from winnow.trainer.training.loop import Trainer
 from winnow.trainer.training.method_context import method_context
-from winnow.trainer.training.results import Findings, map_features, mapped_rows
+from winnow.trainer.training.results import Findings, mapped_rows
 
 log = logging.getLogger("winnow")
 
@@ -26,11 +29,12 @@ def train(
     config: Location | None = None,
     method: str | None = None,
     labels: Location | None = None,
+    unlabelled: str | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Summary | None:
     """Train, or resume, and audit the labels. Under a launcher, only rank 0 gets the summary."""
-    request = load_request(config, named_settings(settings, data, out, labels, method))
-    return run_job(request, audit_frozen if request.recipe.audit_only else _train, _write_report)
+    request = load_request(config, named_settings(settings, data, out, labels, method, unlabelled))
+    return run_job(request, audit_only if request.recipe.audit_only else _train, _write_report)
 
 
 def _write_report(run: RunFolder, summary: Summary) -> None:
@@ -51,27 +55,36 @@ def _train(job: Job) -> Findings:
         )
         if recipe.method != "ce" and resolved(recipe.warmup_epochs) >= resolved(recipe.epochs):
             log.warning("Every epoch is warm-up, which is plain training. Lower warmup_epochs.")
-    method = build_method(recipe, method_context(job))
+    by_probe = judge_by_probe(job) if recipe.audit.probe else None
+    method = build_method(recipe, method_context(job, by_probe))
     trainer = Trainer(method, job)
     trainer.train()
+    judgement = (
+        by_probe if by_probe and by_probe.audit.can_judge else judge_by_training(job, method, by_probe)
+    )
     mapped = job.data.train[mapped_rows(len(job.table))]
     with passes.features(method.delivered, mapped) as file:
-        features = map_features(file, mapped, ranks)
+        features = file.gather(np.arange(len(mapped)), ranks).half().cpu()
+    leaked = Duplicates(job.data, judgement.groups).leaked("test")
+    without_leaks = (
+        passes.accuracy(method.delivered, job.data.splits["test"][~leaked]) if leaked.any() else None
+    )
     if ranks.is_leader:
         save_delivered_model(job.run, method.delivered)
     progress = trainer.progress
     delivered = progress.history[(progress.best_epoch or progress.epoch) - 1]
     return Findings(
         method=recipe.method,
+        judgement=judgement,
         table=job.table,
         features=features,
         origin=trainer.origin,
         images_per_second=progress.history[-1].images_per_second,
         decoder=passes.loader.decoder.name,
         test_accuracy=delivered.test_accuracy,
+        test_accuracy_without_leaks=without_leaks,
         val_accuracy=delivered.val_accuracy,
         probe_accuracy=progress.probe_accuracy,
         seconds_before_training=progress.seconds_before_training,
-        doubt_means_no_class=method.traits.flattens_strays,
         damaged_images=progress.damaged_images,
     )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from winnow.data_pipelines.randomness import keyed_seed
+from winnow.trainer.audit.verdicts import Posterior
 from winnow.trainer.config import MethodSettings, Recipe
 from winnow.trainer.methods.divergences import cross_entropy
 from winnow.trainer.models.feature_file import FeatureFile
@@ -25,6 +26,7 @@ class Context:
     warmup_epochs: int
     head_lr_factor: float
     bf16: bool
+    probed: Posterior | None  # what the audit's probe says that each training image shows, if it can tell
     new_network: Callable[[], Network]
     training_features: Callable[[Network], FeatureFile]
     trusted_images: Callable[[int, int], tuple[Tensor, Tensor]]  # (epoch, how many) to images and labels
@@ -51,15 +53,10 @@ class RunFacts(NamedTuple):
     """What a method's default settings may depend on."""
 
     pretrained: bool
+    has_probe: bool
     class_count: int
     batch_size: int
     optimizer: str
-
-
-class Probe(NamedTuple):
-    """What a method found in frozen features, before it trained."""
-
-    noise_rate: float
 
 
 class Metrics(NamedTuple):
@@ -154,9 +151,9 @@ class Method(nn.Module):
         """What a checkpoint holds: tensors, torch's layers, and dicts of them. The names are its format."""
         return {"network": self.network.model}
 
-    def start(self) -> Probe | None:
-        """Once, before the first epoch of a new run."""
-        return None
+    def start(self) -> bool:
+        """Once, before the first epoch of a new run. Says whether it fitted the network."""
+        return False
 
     def begin_epoch(self, epoch: int) -> None:
         """Called again on resuming, so it may only derive things from saved state. Epochs count from 0."""

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from winnow.trainer.config import MethodSettings
-from winnow.trainer.methods.base import Batch, Method, Metrics, Needs, Output, Probe, Step
+from winnow.trainer.methods.base import Batch, Method, Metrics, Needs, Output, Step
 from winnow.trainer.models.network import Network
 
 
@@ -35,7 +35,7 @@ class Extension(Method):
     def state(self) -> dict[str, Any]:
         return self.base.state()
 
-    def start(self) -> Probe | None:
+    def start(self) -> bool:
         return self.base.start()
 
     def begin_epoch(self, epoch: int) -> None:

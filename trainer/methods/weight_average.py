@@ -8,7 +8,7 @@ from timm.utils import ModelEmaV3
 from torch import Tensor
 
 from winnow.trainer.config import MethodSettings
-from winnow.trainer.methods.base import Method, Probe
+from winnow.trainer.methods.base import Method
 from winnow.trainer.methods.extension import Extension
 from winnow.trainer.models.network import Network
 
@@ -42,10 +42,10 @@ class WeightAverage(Extension):
     def state(self) -> dict[str, Any]:
         return super().state() | {"average": self.delivered.model, "average_steps": self.steps}
 
-    def start(self) -> Probe | None:
-        probe = super().start()
+    def start(self) -> bool:
+        is_fitted = super().start()
         self.average.set(self.network)
-        return probe
+        return is_fitted
 
     def begin_epoch(self, epoch: int) -> None:
         super().begin_epoch(epoch)

@@ -1,22 +1,26 @@
-"""One rank's rows of features, in a temporary fp16 file that is read in chunks."""
+"""Features in temporary files, so that they need not fit in memory."""
 
+import math
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import Self
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from winnow.data_pipelines.errors import StorageError
 from winnow.trainer.runtime.ranks import Ranks
 
-_CHUNK_ROWS = 4096
+CHUNK_ROWS = 4096
+_BLOCK_BYTES = 2**24
 
 
 class FeatureFile:
+    """One rank's rows, in fp16, read in chunks."""
+
     def __init__(self, width: int, device: torch.device) -> None:
         self.width = width
         self.device = device
@@ -32,19 +36,14 @@ class FeatureFile:
 
     def append(self, rows: Tensor, features: Tensor) -> None:
         self._rows.append(rows)
-        try:
+        with _naming_a_full_folder():
             self._file.write(features.half().cpu().numpy().tobytes())
             self._file.flush()
-        except OSError as error:
-            raise StorageError(
-                f"Could not keep the features in {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a folder with 8 kB free for each image."
-            ) from error
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         """(rows of the table, their features)."""
         self._file.seek(0)
-        for rows in torch.cat(self._rows).split(_CHUNK_ROWS) if self._rows else ():
+        for rows in torch.cat(self._rows).split(CHUNK_ROWS) if self._rows else ():
             chunk = np.empty((len(rows), self.width), dtype=np.float16)
             self._file.readinto(chunk.data)
             yield rows, torch.from_numpy(chunk).to(self.device).float()
@@ -58,8 +57,24 @@ class FeatureFile:
             found[torch.searchsorted(sought, rows[chosen])] = features[chosen]
         return ranks.merge(found)
 
-    def mapped(self, transform: Callable[[Tensor], Tensor], width: int) -> "FeatureFile":
-        result = FeatureFile(width, self.device)
-        for rows, features in self:
-            result.append(rows, transform(features))
-        return result
+
+def temporary_array(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Zeros, in a mapped file that goes when the array does."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    with _naming_a_full_folder(), tempfile.TemporaryFile() as file:
+        # Really written, because a full disk under a mapping kills the process.
+        for start in range(0, size, _BLOCK_BYTES):
+            file.write(bytes(min(_BLOCK_BYTES, size - start)))
+        file.flush()
+        return np.memmap(file, dtype, "r+", shape=shape)
+
+
+@contextmanager
+def _naming_a_full_folder() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Could not keep the features in {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a folder with 8 kB free for each image."
+        ) from error

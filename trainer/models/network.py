@@ -17,6 +17,8 @@ from winnow.data_pipelines.storage import exists, locate, read_file
 from winnow.trainer.config import ModelSettings, resolved
 from winnow.trainer.models import small_networks  # noqa: F401  (registers them with timm)
 
+_WITHOUT_WEIGHTS = {"model": "model.pretrained", "audit": "audit.probe"}
+
 
 class Network(nn.Module):
     """Images with pixels from 0 to 255 in; pooled features and logits out, both in fp32."""
@@ -63,14 +65,14 @@ class Network(nn.Module):
             return features, self.classifier(features)
 
 
-def check_model_name(name: str) -> None:
+def check_model_name(name: str, key: str) -> None:
     try:
         known = timm.is_model(name) and timm.get_pretrained_cfg(name) is not None
     except RuntimeError:  # the architecture exists, but not with this tag
         known = False
     if not known:
         similar = timm.list_pretrained(f"{name[:7]}*")[:6] or ["resnet50.tv_in1k"]
-        raise WinnowError(f"model.name: timm has no model {name!r}. Some that it has: {', '.join(similar)}.")
+        raise WinnowError(f"{key}: timm has no model {name!r}. Some that it has: {', '.join(similar)}.")
 
 
 def create_model(name: str, classes: int, image_size: int, **options: Any) -> nn.Module:
@@ -79,7 +81,7 @@ def create_model(name: str, classes: int, image_size: int, **options: Any) -> nn
     return timm.create_model(name, num_classes=classes, **options)
 
 
-def check_image_sizes(name: str, sizes: Sequence[int]) -> None:
+def check_image_sizes(name: str, sizes: Sequence[int], keys: str) -> None:
     """Refuse sizes that the model cannot take. The last is the one that it is built for."""
     with torch.device("meta"):
         for size in sizes:
@@ -89,19 +91,19 @@ def check_image_sizes(name: str, sizes: Sequence[int]) -> None:
                 return  # this model cannot be tried without real weights
             except (AssertionError, RuntimeError, ValueError) as error:
                 raise WinnowError(
-                    f"{name} cannot take images of {size} px ({error}). "
-                    "Change data.image_size or data.start_size."
+                    f"{name} cannot take images of {size} px ({error}). Change {keys}."
                 ) from error
 
 
-def build_network(settings: ModelSettings, classes: int, image_size: int) -> Network:
+def build_network(settings: ModelSettings, classes: int, image_size: int, section: str = "model") -> Network:
+    """`section` is the part of the recipe that messages tell the user to change."""
     name = resolved(settings.name)
     options: dict[str, Any] = {"pretrained": settings.pretrained}
     with ExitStack() as cleanup:
         if settings.weights:
             source = locate(settings.weights)
             if not exists(source):
-                raise WinnowError(f"model.weights: {settings.weights} does not exist.")
+                raise WinnowError(f"{section}.weights: {settings.weights} does not exist.")
             copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), source.name)
             copy.write_bytes(read_file(source))
             options = {
@@ -116,10 +118,11 @@ def build_network(settings: ModelSettings, classes: int, image_size: int) -> Net
             raise WinnowError(
                 f"Could not load the weights of {name} from {settings.weights or 'the model hub'}: "
                 f"{str(error).strip().partition(chr(10))[0]}\n"
-                "Give a file of them with --set model.weights=PATH, or --set model.pretrained=false."
+                f"Give a file of them with --set {section}.weights=PATH, "
+                f"or --set {_WITHOUT_WEIGHTS[section]}=false."
             ) from error
     if not isinstance(model.get_classifier(), nn.Linear):
-        raise WinnowError(f"model.name: {name} does not end in one linear layer. Choose another model.")
+        raise WinnowError(f"{name} does not end in one linear layer. Choose another model.")
     if options["pretrained"]:
         # A short run never unlearns a head's random start. Not zero, so that two networks differ.
         nn.init.normal_(model.get_classifier().weight, std=0.002)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from winnow.data_pipelines.index import Samples
 from winnow.data_pipelines.loading.loader import Images, Loader
@@ -18,6 +17,7 @@ from winnow.trainer.models.network import Network
 from winnow.trainer.runtime.device import autocast
 from winnow.trainer.runtime.ranks import Ranks
 from winnow.trainer.runtime.stopping import Stopped
+from winnow.trainer.telemetry.console import shown
 
 _STEPS_BETWEEN_STOP_CHECKS = 16
 
@@ -40,7 +40,7 @@ class Passes:
         batch_size = min(self.batch_size, -(-len(samples) // ranks.world_size))
         plan = sequential_plan(len(samples), batch_size, ranks.rank, ranks.world_size)
         batches = self.loader.batches(samples, plan, self.framing)
-        progress = tqdm(batches, title, len(plan), leave=False, disable=None if ranks.is_leader else True)
+        progress = shown(batches, title, ranks.is_leader, len(plan))
         with _evaluating(network):
             for step, images in enumerate(progress, start=1):
                 with torch.no_grad(), autocast(ranks.device, self.bf16):

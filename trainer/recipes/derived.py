@@ -16,7 +16,8 @@ from winnow.trainer.models.network import check_image_sizes
 from winnow.trainer.recipes.loading import flatten
 from winnow.trainer.runtime.ranks import Ranks
 
-_AUDIT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
+_AUDIT_BACKBONE = "vit_base_patch14_reg4_dinov2.lvd142m"
+_AUDIT_SIZE = 168
 _REFERENCE_BATCH = 64
 _STEPS_AN_EPOCH = 40  # fewer would leave a small set too few updates
 
@@ -33,13 +34,28 @@ def derive_settings(recipe: Recipe, train: Samples, ranks: Ranks) -> dict[str, A
 
     pretrained = recipe.model.has_weights
     to_train = "resnet50.tv_in1k" if ranks.on_gpu else "resnet18.tv_in1k"
-    name = choose("model.name", _AUDIT_BACKBONE if recipe.audit_only else to_train)
-    with torch.device("meta"):
-        model: Any = timm.create_model(name)
-    size = choose(
-        "data.image_size", _image_size(train, model, ranks, smallest=112 if recipe.audit_only else 64)
+    if recipe.audit_only:
+        name = choose("model.name", recipe.audit.model or _AUDIT_BACKBONE)
+        wanted = recipe.audit.image_size or _AUDIT_SIZE
+    else:
+        name, wanted = choose("model.name", to_train), _training_size(train, ranks)
+    model = _unbuilt(name)
+    size = choose("data.image_size", _nearest_size(model, wanted))
+    sizes = [recipe.data.start_size, size] if recipe.data.start_size else [size]
+    check_image_sizes(name, sizes, "data.image_size or data.start_size")
+
+    has_probe = choose(
+        "audit.probe", bool(recipe.audit_only or pretrained or recipe.audit.model or recipe.audit.weights)
     )
-    check_image_sizes(name, [recipe.data.start_size, size] if recipe.data.start_size else [size])
+    if has_probe:
+        # Whoever gives a file of weights may have no way to download others.
+        is_own = recipe.audit_only or (recipe.model.weights and not recipe.audit.weights)
+        backbone = choose("audit.model", name if is_own else _AUDIT_BACKBONE)
+        seen = choose(
+            "audit.image_size", size if backbone == name else _nearest_size(_unbuilt(backbone), _AUDIT_SIZE)
+        )
+        if (backbone, seen) != (name, size):
+            check_image_sizes(backbone, [seen], "audit.image_size")
 
     epochs = choose("epochs", _epochs(len(train)) * (1 if pretrained else 4))
     largest = (256 if ranks.on_gpu else 64) * ranks.world_size
@@ -49,7 +65,7 @@ def derive_settings(recipe: Recipe, train: Samples, ranks: Ranks) -> dict[str, A
 
     has_batch_norm = any(isinstance(module, _BatchNorm) for module in model.modules())
     optimizer = choose("optimizer.name", "sgd" if has_batch_norm else "adamw")
-    facts = RunFacts(pretrained, int(train.label.max()) + 1, batch_size, optimizer)
+    facts = RunFacts(pretrained, has_probe, int(train.label.max()) + 1, batch_size, optimizer)
     general = {"warmup_epochs": min(epochs - 1, max(1, epochs // 5)), **_learning_rates(facts)}
     for key, value in (general | method_class(recipe.method).default_settings(facts)).items():
         choose(key, value)
@@ -71,10 +87,18 @@ def _epochs(samples: int) -> int:
     return 12 if samples < 200_000 else 8
 
 
-def _image_size(train: Samples, model: Any, ranks: Ranks, smallest: int) -> int:
+def _unbuilt(name: str) -> Any:
+    with torch.device("meta"):
+        return timm.create_model(name)
+
+
+def _training_size(train: Samples, ranks: Ranks) -> int:
     """Pretrained filters need small images enlarged, but more than twice only costs time."""
     short_side = float(np.median(np.minimum(train.width, train.height)))
-    wanted = np.clip(2 * short_side, smallest, 224 if ranks.on_gpu else 128)
+    return int(np.clip(2 * short_side, 64, 224 if ranks.on_gpu else 128))
+
+
+def _nearest_size(model: Any, wanted: int) -> int:
     wanted = max(wanted, model.pretrained_cfg.get("min_input_size", (0,))[-1])
     stride = getattr(getattr(model, "patch_embed", None), "patch_size", (32,))[0]
-    return round(wanted / stride) * stride
+    return max(1, round(wanted / stride)) * stride

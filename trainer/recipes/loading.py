@@ -64,8 +64,11 @@ def load_request(config: Location | None = None, settings: Mapping[str, Any] | N
         raise WinnowError("\n".join(_explain(problem, model) for problem in error.errors())) from error
     method_class(recipe.method)
     check_deepspeed_section(recipe.deepspeed)
-    if recipe.model.name:
-        check_model_name(recipe.model.name)
+    for key, name in (("model.name", recipe.model.name), ("audit.model", recipe.audit.model)):
+        if name:
+            check_model_name(name, key)
+    if recipe.audit_only and recipe.audit.probe is False:
+        raise WinnowError("An audit has no evidence but its probe's. Leave out audit.probe=false.")
     # Choosing a command or a recipe is choosing between an audit and training, and the method.
     implied = {"audit_only", *(["method"] if shipped else [])}
     return Request(recipe, {key for key, _ in setting_types(model) if _holds(own, key)} | implied, shipped)
@@ -77,9 +80,16 @@ def named_settings(
     out: Location | None,
     labels: Location | None,
     method: str | None,
+    unlabelled: str | None,
 ) -> dict[str, Any]:
     """`settings`, with those that have a flag of their own."""
-    named = {"data.path": data, "out": out, "data.labels": labels, "method": method}
+    named = {
+        "data.path": data,
+        "out": out,
+        "data.labels": labels,
+        "method": method,
+        "data.unlabelled": unlabelled,
+    }
     return {**(settings or {}), **{key: str(value) for key, value in named.items() if value is not None}}
 
 
@@ -103,6 +113,11 @@ def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
         *sections, name = key.split(".")
         reduce(dict.__getitem__, sections, content)[name] = value
     return type(recipe).model_validate(content)
+
+
+def without_retired(content: dict[str, Any]) -> dict[str, Any]:
+    """The config.json of a run of 0.1.0 has a section for `auto`, which now has no settings."""
+    return {key: value for key, value in content.items() if key != "auto"}
 
 
 def nested(key: str, value: Any) -> dict[str, Any]:
@@ -141,6 +156,7 @@ def _parse(path: Path, extended_by: tuple[Path, ...], done: dict[Path, _File]) -
         raise _too_deep(str(path))
     if not isinstance(content, dict):
         raise WinnowError(f'{path} must hold one JSON object, such as {{"epochs": 10}}.')
+    content = without_retired(content)
     parents = content.pop("extends", [])
     names = parents if isinstance(parents, list) else [parents]
     parts = [_read(str(parent), path.parent, (*extended_by, path), done) for parent in names]

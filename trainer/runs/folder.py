@@ -37,6 +37,7 @@ class RunInfo(BaseModel):
     pixel_scale: PixelScale | None = None  # of the data set's images of more than eight bits, if it had any
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    unlabelled: str | None = None  # the label that means none; not among `classes`
     recipes: list[str] | None = None  # the shipped recipes that its command named; None if not recorded
 
 
@@ -64,6 +65,20 @@ class Detection(BaseModel):
     out_of_distribution_auroc: float | None
 
 
+class CopyCounts(BaseModel):
+    groups: int
+    images: int  # in those groups
+    conflicting_groups: int  # whose labels differ
+    leaked: dict[str, int]  # for val and test, the images that have a copy among the training images
+
+
+class DoubleClass(BaseModel):
+    """A class whose images fall into two groups, as far apart as two classes."""
+
+    label: str
+    examples: tuple[list[str], list[str]]  # keys of each group, the most typical first
+
+
 class Summary(BaseModel):
     format_version: int = FORMAT_VERSION
     method: str  # "audit" for `winnow audit`
@@ -73,10 +88,18 @@ class Summary(BaseModel):
     images_per_second: float
     decoder: str
     test_accuracy: float | None = None
+    test_accuracy_without_leaks: float | None = None  # set only if test images have copies in training
     val_accuracy: float | None = None
     probe_accuracy: float | None = None  # on the test split, after `auto`'s probe and before any training
     estimated_noise_rate: float
     verdicts: dict[Verdict, int]
+    evidence: Literal["probe", "training"] | None = None  # what the labels were judged from
+    can_judge: bool = True  # False if that evidence cannot tell right labels from wrong ones
+    unlabelled: int = 0  # images beside `samples`
+    evaluation_verdicts: dict[str, dict[Verdict, int]] = {}  # for val and test
+    copies: CopyCounts | None = None
+    same_classes: list[list[str]] = []  # names that seem to mean one thing
+    double_classes: list[DoubleClass] = []
     damaged_images: int = 0
     mixture: Mixture | None = None
     detection: Detection | None = None
@@ -105,11 +128,11 @@ class RunFolder:
         self.packed_data = self.path / "dataset"
         # A plain timm state dict. An audit has none.
         self.model = self.path / "model.safetensors"
-        # key, given_label, suggested_label, clean_probability, verdict, sample_id (the index's row), loss,
-        # and any columns that the method adds.
+        # docs/audit.md lists the columns of these three.
         self.labels = self.path / "labels.parquet"
-        # group, kind (conflicting_labels or shared_with_test), key, split, label, sample_id.
+        self.evaluation_labels = self.path / "evaluation_labels.parquet"
         self.duplicates = self.path / "duplicates.parquet"
+        self.kept_features = self.path / "features"
         # The tensors `sample_id` and `features`, for a random sample of the training set.
         self.features = self.path / "features.safetensors"
         self.report = self.path / "report.html"

@@ -28,7 +28,7 @@ class LabelTable:
     def __init__(self, run: RunFolder) -> None:
         self.run = run
         self.info = run.read_info()
-        unlabelled = getattr(self.info, "unlabelled", None)
+        unlabelled = self.info.unlabelled
         self.names = self.info.classes + ([unlabelled] if unlabelled else [])
         with reading(run.labels):
             self._load(read_parquet(run.labels))

@@ -50,7 +50,7 @@ def _refitted(original: LabelTable) -> pa.Table:
 
 
 def _judged_evaluation_rows(original: LabelTable) -> list[pa.Table]:
-    path = original.run.path / "evaluation_labels.parquet"
+    path = original.run.evaluation_labels
     with reading(path):
         return [read_parquet(path)] if exists(path) else []
 

@@ -50,6 +50,19 @@ class Ranks:
             warn_once_of_unusable_gpus()
         return cls(rank, world_size, local_rank, local_size, device)
 
+    @classmethod
+    def alone(cls) -> "Ranks":
+        """For work that involves no other process, whatever launched this one."""
+        return cls(
+            0,
+            1,
+            0,
+            1,
+            torch.device("cuda", torch.cuda.current_device())
+            if torch.cuda.is_available()
+            else torch.device("cpu"),
+        )
+
     @property
     def is_leader(self) -> bool:
         return self.rank == 0

@@ -19,9 +19,7 @@ class Scores(nn.Module):
     observations: Tensor  # how many opinions `evidence` averages
     loss: Tensor  # of the given label, when the sample was last seen
     predicted: Tensor
-    no_class: Tensor  # the log-odds of belonging to no class, if a probe has said; else zero
     columns: Tensor  # whatever the method records
-    probed_noise_rate: Tensor  # in settled scores only; zero if no probe has run
 
     def __init__(self, samples: int, class_count: int, columns: int) -> None:
         super().__init__()
@@ -29,7 +27,6 @@ class Scores(nn.Module):
         self.register_buffer("observations", torch.zeros(samples + 1, dtype=torch.float16))
         self.register_buffer("loss", torch.zeros(samples + 1))
         self.register_buffer("predicted", torch.zeros(samples + 1, dtype=self.evidence.classes.dtype))
-        self.register_buffer("no_class", torch.zeros(samples + 1, dtype=torch.float16))
         self.register_buffer("columns", torch.zeros(samples + 1, columns, dtype=torch.float16))
 
     def state(self) -> dict[str, Tensor]:
@@ -37,7 +34,6 @@ class Scores(nn.Module):
             "observations": self.observations,
             "loss": self.loss,
             "predicted": self.predicted,
-            "no_class": self.no_class,
             "columns": self.columns,
         }
 
@@ -49,7 +45,6 @@ class SampleTable:
         self.column_names = tuple(columns)
         self.labels = labels.int()
         self.settled = Scores(len(labels), class_count, len(columns))
-        self.settled.register_buffer("probed_noise_rate", torch.zeros(()))
         self.pending = Scores(len(labels), class_count, len(columns))  # zero but for this rank's rows
         self.settled.to(labels.device)
         self.pending.to(labels.device)
@@ -59,7 +54,7 @@ class SampleTable:
 
     def state(self) -> dict[str, Tensor]:
         """Of the settled scores."""
-        return self.settled.state() | {"probed_noise_rate": self.settled.probed_noise_rate}
+        return self.settled.state()
 
     @property
     def seen(self) -> Tensor:
@@ -91,27 +86,17 @@ class SampleTable:
         """The mixture's chance that each label is right, from the latest losses."""
         return reliability(self.loss, self.labels.long(), self.class_count)
 
-    def record(
-        self,
-        rows: Tensor,
-        mask: Tensor,
-        logits: Tensor,
-        columns: Tensor | None = None,
-        weight: float = 1.0,
-        no_class: Tensor | None = None,
-    ) -> None:
-        """Note the logits of an unmixed weak view, as `weight` opinions."""
+    def record(self, rows: Tensor, mask: Tensor, logits: Tensor, columns: Tensor | None = None) -> None:
+        """Note the logits of an unmixed weak view."""
         labels = self.labels[rows].long()
         log_probabilities = logits.log_softmax(dim=1).clamp(min=-50)
-        observations = self.settled.observations[rows].float() + weight
-        evidence = self.evidence(rows).lerp(log_probabilities, weight / observations[:, None])
-        no_class = self.settled.no_class[rows] if no_class is None else no_class.half()
+        observations = self.settled.observations[rows].float() + 1
+        evidence = self.evidence(rows).lerp(log_probabilities, 1 / observations[:, None])
         rows = torch.where(mask & logits.isfinite().all(dim=1), rows, len(self))
         self.pending.evidence.write_logarithms(rows, labels, evidence)
         self.pending.observations[rows] = observations.half()
         self.pending.loss[rows] = -log_probabilities.gather(1, labels[:, None])[:, 0]
         self.pending.predicted[rows] = logits.argmax(dim=1).to(self.pending.predicted.dtype)
-        self.pending.no_class[rows] = no_class
         if columns is not None:
             self.pending.columns[rows] = columns.half()
 
@@ -132,10 +117,6 @@ class SampleTable:
             torch.where(fresh.view(-1, *[1] * (new.dim() - 1)), new, settled, out=settled)
         self.forget_scores()
         self.pending.columns.zero_()
-
-    def clear(self) -> None:
-        for tensor in (*self.settled.buffers(), *self.pending.buffers()):
-            tensor.zero_()
 
     def forget_scores(self) -> None:
         """Drop this epoch's pending scores, except the method's columns."""

@@ -3,14 +3,32 @@
 import logging
 import sys
 import time
+from collections.abc import Iterable, Iterator, Sized
+from typing import TypeVar
 
 from tqdm import tqdm
 
-from winnow.trainer.runs.folder import EpochMetrics, Summary
+from winnow.trainer.runs.folder import EpochMetrics
 
 log = logging.getLogger("winnow")
 
 _SECONDS_BETWEEN_LINES = 30
+
+
+T = TypeVar("T")
+
+
+def shown(steps: Iterable[T], title: str, is_leader: bool, total: int | None = None) -> Iterator[T]:
+    """`steps`, with their progress. Work that ends within a second shows nothing."""
+    total = len(steps) if isinstance(steps, Sized) else total
+    started = last_line = time.perf_counter()
+    logs = is_leader and not sys.stderr.isatty()
+    bar = tqdm(steps, title, total, leave=False, disable=None if is_leader else True, delay=1)
+    for done, step in enumerate(bar, start=1):
+        yield step
+        if logs and total and (now := time.perf_counter()) - last_line > _SECONDS_BETWEEN_LINES:
+            last_line, left = now, tqdm.format_interval((now - started) * (total - done) / done)
+            log.info("%s: %d%%, %s left", title, 100 * done // total, left)
 
 
 class EpochBar:
@@ -69,20 +87,3 @@ def describe_epoch(metrics: EpochMetrics, epochs: int) -> str:
         metrics.epoch < epochs
     )
     return "  ".join(parts)
-
-
-def describe_result(summary: Summary) -> str:
-    lines = [] if summary.test_accuracy is None else [f"Test accuracy: {summary.test_accuracy:.1%}"]
-    wrong, outside = summary.verdicts["mislabeled"], summary.verdicts["out_of_distribution"]
-    lines.append(
-        f"{wrong + outside:,} of {summary.samples:,} labels look wrong "
-        f"({wrong:,} mislabeled, {outside:,} of no class)."
-    )
-    if (found := summary.detection) and found.wrong:
-        lines.append(
-            f"Against the known truth: {found.found:,} of {found.wrong:,} wrong labels found, "
-            f"precision {found.precision:.1%}, F1 {found.f1:.3f}."
-        )
-    if summary.damaged_images:
-        lines.append(f"{summary.damaged_images:,} damaged images were left out.")
-    return "\n".join(lines)

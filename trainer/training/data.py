@@ -1,43 +1,36 @@
 """The samples of a run: packed if need be, then relabelled and made noisy as the recipe asks."""
 
-import logging
 import math
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.index import (
     SPLITS,
-    TRUTH_NO_CLASS,
-    TRUTH_OTHER,
     TRUTH_UNKNOWN,
+    UNLABELLED,
     Dataset,
     Samples,
     Split,
     is_packed,
 )
-from winnow.data_pipelines.loading.noise import confusion_map, corrupt
 from winnow.data_pipelines.loading.reader import ShardReader
 from winnow.data_pipelines.loading.views import short_side_for
 from winnow.data_pipelines.packing.pack import pack
-from winnow.data_pipelines.randomness import keyed_rng
 from winnow.data_pipelines.sources.base import Columns
 from winnow.data_pipelines.sources.detect import open_source
 from winnow.data_pipelines.sources.folders import holds_images_at_any_depth
 from winnow.data_pipelines.sources.table import read_labels
 from winnow.data_pipelines.storage import exists, is_local, locate
-from winnow.trainer.config import DataSettings, NoiseSettings, Recipe
+from winnow.trainer.config import DataSettings, Recipe
 from winnow.trainer.runs.folder import RunFolder
-from winnow.trainer.runtime.ranks import Ranks
-
-log = logging.getLogger("winnow")
+from winnow.trainer.training.relabelling import inject_noise, relabel, without_class
 
 
 @dataclass(frozen=True)
@@ -46,10 +39,29 @@ class RunData:
     classes: list[str]
     splits: dict[Split, Samples]  # their `truth` is blank, so that training cannot use it
     truth: NDArray[np.int32]  # of the training samples, for scoring the audit
+    unlabelled: Samples  # training images without a label; not in `splits`
+    unlabelled_name: str | None
 
     @property
     def train(self) -> Samples:
         return self.splits["train"]
+
+    @cached_property
+    def everything(self) -> Samples:
+        """The training samples, the unlabelled ones, and then the other splits."""
+        parts = [self.train, self.unlabelled, *(self.splits[split] for split in SPLITS[1:])]
+        return Samples(
+            *(np.concatenate([getattr(part, column.name) for part in parts]) for column in fields(Samples))
+        )
+
+    @cached_property
+    def split_numbers(self) -> NDArray[np.int64]:
+        """For `everything`: positions in SPLITS."""
+        sizes = [len(self.train) + len(self.unlabelled), *(len(self.splits[split]) for split in SPLITS[1:])]
+        return np.repeat(np.arange(len(SPLITS)), sizes)
+
+    def named(self, labels: NDArray[np.integer]) -> pa.Array:
+        return pa.array([self.unlabelled_name, *self.classes], pa.string()).take(labels + 1)
 
     @property
     def fingerprint(self) -> str:
@@ -104,11 +116,15 @@ def load_data(dataset: Dataset, recipe: Recipe) -> RunData:
     reader = ShardReader(dataset)
     for samples in splits.values():
         reader.check_shards(samples)
-    classes = dataset.manifest.classes
+    classes, unlabelled_name = dataset.manifest.classes, dataset.manifest.unlabelled
     if recipe.data.labels:
-        splits["train"] = _relabel(splits["train"], dataset, recipe.data.labels)
+        splits["train"] = relabel(splits["train"], dataset, recipe.data.labels)
+    if recipe.data.unlabelled:
+        unlabelled_name, classes, splits = without_class(recipe.data.unlabelled, dataset.manifest, splits)
+    unlabelled = splits["train"][splits["train"].label == UNLABELLED]
+    splits = {split: samples[samples.label != UNLABELLED] for split, samples in splits.items()}
     if recipe.noise.kind != "none":
-        classes, splits = _inject_noise(classes, splits, recipe.noise, recipe.seed)
+        classes, splits = inject_noise(classes, splits, recipe.noise, recipe.seed)
     if len(classes) < 2 or len(splits["train"]) < 2:
         raise WinnowError(
             f"Training needs at least two classes and two images; {recipe.data.path} has fewer."
@@ -117,71 +133,24 @@ def load_data(dataset: Dataset, recipe: Recipe) -> RunData:
         split: replace(samples, truth=np.broadcast_to(np.int32(TRUTH_UNKNOWN), len(samples)))
         for split, samples in splits.items()
     }
-    return RunData(dataset, classes, blind, splits["train"].truth)
+    return RunData(dataset, classes, blind, splits["train"].truth, unlabelled, unlabelled_name)
 
 
-def open_or_pack(settings: DataSettings, run: RunFolder) -> Dataset:
-    source = str(settings.path)
+def open_or_pack(recipe: Recipe, run: RunFolder) -> Dataset:
+    settings, source = recipe.data, str(recipe.data.path)
     _refuse_run_among_images(source, run)
     if is_packed(source):
         dataset = Dataset(source)
     else:
-        short_side = short_side_for(settings.image_size or 0, settings.crop_share)
+        short_side = max(
+            short_side_for(settings.image_size or 0, settings.crop_share), recipe.audit.image_size or 0
+        )
         dataset = pack(source, run.packed_data, short_side=short_side)
     stored = dataset.manifest.short_side
-    if stored and settings.image_size and settings.image_size > stored:
-        raise WinnowError(
-            f"data.image_size is {settings.image_size}, but {source} was packed at {stored} px. "
-            f"Pack it again with --short-side {math.ceil(settings.image_size / settings.crop_share)}."
-        )
-    return dataset
-
-
-def _relabel(train: Samples, dataset: Dataset, table: str) -> Samples:
-    all_keys = cache(lambda: set(dataset.keys.to_pylist()))  # only oddly spelled cells need it
-    labels = read_labels(table, is_key=lambda cell: cell in all_keys())
-    if not labels:
-        raise WinnowError(f"{table} has no rows. Add a key and a label for each image to change.")
-    numbers: dict[str | None, int] = {name: number for number, name in enumerate(dataset.manifest.classes)}
-    numbers[None] = -1
-    keys = pa.array(labels.keys(), pa.large_string())
-    if strangers := keys.filter(pc.invert(pc.is_in(keys, dataset.keys))).to_pylist():
-        raise WinnowError(
-            f"{table} has {len(strangers)} keys that the data set lacks, such as {strangers[0]!r}. "
-            f"Its keys look like {dataset.keys[0].as_py()!r}."
-        )
-    for key, name in labels.items():
-        if name not in numbers:
-            raise WinnowError(f"{table} labels {key!r} as {name!r}, which is not a class of the data set.")
-    listed = pc.index_in(dataset.keys.take(train.id), keys).fill_null(-1).to_numpy()
-    new_labels = np.array([numbers[name] for name in labels.values()], dtype=np.int32)
-    label = np.where(listed >= 0, new_labels[listed], train.label)
-    if Ranks.current().is_leader:
-        changed, dropped = ((label != train.label) & (label >= 0)).sum(), (label < 0).sum()
-        log.info("%s changes %d training labels and drops %d images.", table, changed, dropped)
-        if ignored := len(labels) - (listed >= 0).sum():
-            log.warning(
-                "Ignored %d of its rows: --labels leaves val, test and trusted images alone.", ignored
+    for key, size in (("data", settings.image_size), ("audit", recipe.audit.image_size)):
+        if stored and size and size > stored:
+            raise WinnowError(
+                f"{key}.image_size is {size}, but {source} was packed at {stored} px. "
+                f"Pack it again with --short-side {math.ceil(size / settings.crop_share)}."
             )
-    # "Wrong" was said of the old label.
-    truth = np.where((train.truth == TRUTH_OTHER) & (label != train.label), TRUTH_UNKNOWN, train.truth)
-    return replace(train, label=label, truth=truth)[label >= 0]
-
-
-def _inject_noise(
-    classes: list[str], splits: dict[Split, Samples], noise: NoiseSettings, seed: int
-) -> tuple[list[str], dict[Split, Samples]]:
-    held_out = noise.held_out_classes or (max(1, len(classes) // 5) if noise.kind == "open-set" else 0)
-    kept = len(classes) - held_out
-    if kept < 2:
-        raise WinnowError(f"Holding out {held_out} of {len(classes)} classes leaves fewer than two.")
-    train, rng = splits["train"], keyed_rng("noise", seed)
-    inside = train.label < kept
-    label = rng.integers(kept, size=len(train), dtype=np.int32)
-    confusions = confusion_map(classes[:kept], noise.pairs)
-    label[inside] = corrupt(train.label[inside], noise.kind, noise.rate, confusions, rng)
-    truth = np.where(train.truth == TRUTH_UNKNOWN, train.label, train.truth)
-    noisy = replace(train, label=label, truth=np.where(truth >= kept, TRUTH_NO_CLASS, truth))
-    return classes[:kept], {split: samples[samples.label < kept] for split, samples in splits.items()} | {
-        "train": noisy
-    }
+    return dataset

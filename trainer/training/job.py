@@ -26,7 +26,7 @@ from winnow.trainer.runtime.device import inference_batch_size, use_bf16
 from winnow.trainer.runtime.ranks import Ranks
 from winnow.trainer.runtime.stopping import stop_requests
 from winnow.trainer.samples.table import SampleTable
-from winnow.trainer.telemetry.console import describe_result
+from winnow.trainer.telemetry.findings import describe_result
 from winnow.trainer.telemetry.prometheus import exporting
 from winnow.trainer.telemetry.status import LiveStatus
 from winnow.trainer.training.data import RunData, load_data, open_or_pack, require_data
@@ -72,7 +72,7 @@ def run_job(
         if ranks.is_leader:
             refuse_foreign_folder(run)
             held.enter_context(lease(run.path))
-        dataset = open_or_pack(recipe.data, run)  # before the process group, whose collectives time out
+        dataset = open_or_pack(recipe, run)  # before the process group, whose collectives time out
         # Until the ranks have met, a signal may simply end the process: there is nothing to save yet.
         with ranks.joined(recipe.runtime.timeout_seconds), stop_requests() as stop_requested:
             ranks.leader_does(lambda: confirm_lease(run.path))

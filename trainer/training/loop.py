@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from winnow.data_pipelines.errors import WinnowError
+from winnow.trainer.audit.label_audit import audit_table
 from winnow.trainer.config import resolved
 from winnow.trainer.methods.base import Method
 from winnow.trainer.models.optimizer import learning_rate
@@ -49,11 +50,11 @@ class Trainer:
 
     def train(self) -> None:
         """Leave the method's delivered network holding the weights to deliver."""
+        if probed := self.method.context.probed:
+            self.live.noise_rate = probed.noise_rate
         if self.is_new:
             self._start()
         try:
-            if self.progress.total_steps == 0 and self.progress.probe_noise_rate is not None:
-                self._report_probe(self.progress.probe_noise_rate)
             while self.progress.epoch < self.epochs:
                 self.method.begin_epoch(self.progress.epoch)
                 self._train_epoch()
@@ -65,18 +66,14 @@ class Trainer:
             self.method.delivered.model.load_state_dict(self.best_weights)
 
     def _start(self) -> None:
-        probe = self.method.start()
-        self.progress.seconds_before_training = time.perf_counter() - self.origin
-        if probe:
-            self.progress.probe_noise_rate = probe.noise_rate
-            check_damage(int((~self.table.seen).sum()), len(self.table), self.recipe.data)
-            self.checkpoint()
-
-    def _report_probe(self, noise_rate: float) -> None:
-        accuracy = self.job.passes.accuracy(self.method.network, self.job.data.splits["test"])
-        self.progress.probe_accuracy = accuracy
-        if self.ranks.is_leader:
-            log.info(describe_probe(noise_rate, accuracy))
+        progress, probed = self.progress, self.method.context.probed
+        if self.method.start():
+            progress.probe_accuracy = self.job.passes.accuracy(
+                self.method.network, self.job.data.splits["test"]
+            )
+        progress.seconds_before_training = time.perf_counter() - self.origin
+        if probed and self.ranks.is_leader:
+            log.info(describe_probe(probed.noise_rate, progress.probe_accuracy))
 
     def _train_epoch(self) -> None:
         progress, monitor, recipe = self.progress, self.monitor, self.recipe
@@ -144,9 +141,12 @@ class Trainer:
             self._score()
         self.table.settle(self.ranks)
         self.method.end_epoch(progress.epoch)
-        clean = self.method.metrics().reliability
-        self.live.noise_rate = 1 - float(clean.mean())
-        self.live.clean_share = float((clean > 0.5).float().mean())
+        posterior = (
+            self.method.context.probed
+            or audit_table(self.table, self.method.traits.flattens_strays, self.ranks).posterior
+        )
+        self.live.noise_rate = posterior.noise_rate
+        self.live.clean_share = float((self.method.metrics().reliability > 0.5).float().mean())
         progress.totals.seconds += time.perf_counter() - started
 
         progress.epoch += 1

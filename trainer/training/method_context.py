@@ -14,15 +14,18 @@ from winnow.data_pipelines.randomness import keyed_rng
 from winnow.trainer.config import resolved
 from winnow.trainer.methods.base import Context
 from winnow.trainer.training.job import Job
+from winnow.trainer.training.results import Judgement
 
 
-def method_context(job: Job) -> Context:
+def method_context(job: Job, by_probe: Judgement | None) -> Context:
+    audit = by_probe.audit if by_probe and by_probe.audit.can_judge else None
     return Context(
         table=job.table,
         ranks=job.ranks,
         warmup_epochs=resolved(job.recipe.warmup_epochs),
         head_lr_factor=resolved(job.recipe.optimizer.head_lr_factor),
         bf16=job.passes.bf16,
+        probed=audit.posterior.take(slice(len(job.table))) if audit else None,
         new_network=job.new_network,
         training_features=lambda network: job.passes.features(network, job.data.train),
         trusted_images=partial(decode_trusted, job),

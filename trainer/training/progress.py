@@ -22,7 +22,6 @@ class Progress(BaseModel):
     total_steps: int = 0
     seconds: float = 0.0  # over all starts
     seconds_before_training: float = 0.0
-    probe_noise_rate: float | None = None
     probe_accuracy: float | None = None
     skipped_in_a_row: int = 0
     damaged_images: int = 0  # in the last finished epoch

@@ -1,45 +1,59 @@
 """The outputs that end every run: its tables, and the summary of them."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from winnow.data_pipelines.index import Samples
+from winnow.data_pipelines.index import SPLITS
 from winnow.data_pipelines.randomness import keyed_rng
 from winnow.data_pipelines.storage import write_file
 from winnow.data_pipelines.tables import write_parquet
+from winnow.trainer.audit.label_audit import Audit
 from winnow.trainer.audit.scoring import score_detection
-from winnow.trainer.audit.verdicts import judge
-from winnow.trainer.models.feature_file import FeatureFile
-from winnow.trainer.runs.folder import VERDICTS, Mixture, RunFolder, Summary
-from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.audit.verdicts import Verdicts, judge, verdict_columns
+from winnow.trainer.runs.folder import VERDICTS, DoubleClass, Mixture, RunFolder, Summary, Verdict
 from winnow.trainer.samples.mixture import fit_gaussians
 from winnow.trainer.samples.table import SampleTable
 from winnow.trainer.training.data import RunData
-from winnow.trainer.training.duplicates import find_duplicates
+from winnow.trainer.training.duplicates import EVALUATION_SPLITS, Duplicates
 
 _MAP_SAMPLES = 1000
+_EXAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """Its rows are those of `RunData.everything`."""
+
+    audit: Audit
+    evidence: Literal["probe", "training"]
+    groups: NDArray[np.int64]  # copies share a number
+    mapped_features: Tensor = field(default_factory=lambda: torch.empty(0))  # the probe's, of `mapped_rows`
+    damaged_images: int = 0
 
 
 @dataclass(frozen=True)
 class Findings:
     method: str
-    table: SampleTable
-    features: dict[str, Tensor]
+    judgement: Judgement
+    features: Tensor  # of `mapped_rows`
     origin: float  # `time.perf_counter` when the run would have started, had it never stopped
     images_per_second: float
     decoder: str
+    table: SampleTable | None = None  # what training recorded
     test_accuracy: float | None = None
+    test_accuracy_without_leaks: float | None = None
     val_accuracy: float | None = None
     probe_accuracy: float | None = None
     damaged_images: int = 0
-    doubt_means_no_class: bool = False
     seconds_before_training: float = 0.0
 
 
@@ -48,35 +62,44 @@ def mapped_rows(samples: int) -> NDArray[np.int64]:
     return np.sort(keyed_rng("map").permutation(samples)[:_MAP_SAMPLES])
 
 
-def map_features(features: FeatureFile, samples: Samples, ranks: Ranks) -> dict[str, Tensor]:
-    rows = mapped_rows(len(samples))
-    return {
-        "sample_id": torch.tensor(samples.id[rows]),
-        "features": features.gather(rows, ranks).half().cpu(),
-    }
-
-
 def write_findings(findings: Findings, run: RunFolder, data: RunData) -> Summary:
-    table, train = findings.table, data.train
-    verdicts = judge(table, findings.method == "audit", findings.doubt_means_no_class)
-    classes = pa.array(data.classes)
-    losses = table.mean_loss
-    columns = {
-        "key": data.dataset.keys.take(train.id).cast(pa.string()),
-        "given_label": classes.take(train.label),
-        "suggested_label": classes.take(verdicts.suggested),
-        "clean_probability": verdicts.clean_probability,
-        "verdict": pa.array(VERDICTS).take(verdicts.verdict),
-        "no_class_probability": verdicts.no_class_probability,
-        "loss": losses.cpu().numpy(),
-        "sample_id": train.id,
+    audit, train = findings.judgement.audit, data.train
+    verdicts = judge(audit.posterior, data.everything.label)
+    trained, splits = slice(len(train)), data.split_numbers
+    losses = audit.posterior.loss.clone()
+    recorded = {}
+    if table := findings.table:
+        losses[trained] = table.mean_loss
+        padding = (0, len(losses) - len(train))
+        recorded = {
+            name: F.pad(table.column(name), padding, value=torch.nan).cpu().numpy()
+            for name in table.column_names
+        }
+    rows = pa.table(
+        {
+            "key": data.dataset.keys.take(data.everything.id).cast(pa.string()),
+            **verdict_columns(verdicts, data.named(data.everything.label), pa.array(data.classes)),
+            "loss": losses.cpu().numpy(),
+            "sample_id": data.everything.id,
+        }
+        | recorded
+    )
+    write_parquet(run.labels, rows.filter(splits == SPLITS.index("train")))
+    evaluated = {
+        split: splits == SPLITS.index(split) for split in EVALUATION_SPLITS if len(data.splits[split])
     }
-    columns |= {name: table.column(name).cpu().numpy() for name in table.column_names}
-    write_parquet(run.labels, pa.table(columns))
-    write_parquet(run.duplicates, find_duplicates(data))
-    write_file(run.features, safetensors.torch.save(findings.features))
+    if evaluated:
+        others = rows.drop_columns(list(recorded)).append_column("split", pa.array(SPLITS).take(splits))
+        write_parquet(run.evaluation_labels, others.filter(np.any(list(evaluated.values()), axis=0)))
+    duplicates = Duplicates(data, findings.judgement.groups)
+    write_parquet(run.duplicates, duplicates.table())
+    mapped = {"sample_id": torch.tensor(train.id[mapped_rows(len(train))]), "features": findings.features}
+    write_file(run.features, safetensors.torch.save(mapped))
 
-    fit = fit_gaussians(losses)
+    def keys(part: Tensor) -> list[str]:
+        return rows["key"].take(part[:_EXAMPLES].tolist()).to_pylist()
+
+    fit = fit_gaussians(losses[trained])
     return Summary(
         method=findings.method,
         samples=len(train),
@@ -85,18 +108,35 @@ def write_findings(findings: Findings, run: RunFolder, data: RunData) -> Summary
         images_per_second=findings.images_per_second,
         decoder=findings.decoder,
         test_accuracy=findings.test_accuracy,
+        test_accuracy_without_leaks=findings.test_accuracy_without_leaks,
         val_accuracy=findings.val_accuracy,
         probe_accuracy=findings.probe_accuracy,
-        estimated_noise_rate=1 - float(verdicts.clean_probability.mean()),
-        verdicts=dict(
-            zip(VERDICTS, np.bincount(verdicts.verdict, minlength=len(VERDICTS)).tolist(), strict=True)
-        ),
+        estimated_noise_rate=audit.posterior.take(trained).noise_rate,
+        verdicts=_counted(verdicts.verdict[trained]),
+        evidence=findings.judgement.evidence,
+        can_judge=audit.can_judge,
+        unlabelled=len(data.unlabelled),
+        evaluation_verdicts={
+            split: _counted(verdicts.verdict[members]) for split, members in evaluated.items()
+        },
+        copies=duplicates.counts(),
+        same_classes=[[data.classes[label] for label in labels] for labels in audit.same_classes],
+        double_classes=[
+            DoubleClass(label=data.classes[label], examples=(keys(first), keys(second)))
+            for label, first, second in audit.double_classes
+        ],
         damaged_images=findings.damaged_images,
         mixture=Mixture(
             weights=_pair(fit.weights), means=_pair(fit.means), deviations=_pair(fit.variances.sqrt())
         ),
-        detection=score_detection(verdicts, train.label, data.truth),
+        detection=score_detection(
+            Verdicts._make(column[trained] for column in verdicts), train.label, data.truth
+        ),
     )
+
+
+def _counted(verdicts: NDArray[np.int64]) -> dict[Verdict, int]:
+    return dict(zip(VERDICTS, np.bincount(verdicts, minlength=len(VERDICTS)).tolist(), strict=True))
 
 
 def _pair(values: Tensor) -> tuple[float, float]:

@@ -10,7 +10,7 @@ from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.storage import exists, list_names
 from winnow.trainer.config import Recipe, is_operational, resolved
 from winnow.trainer.recipes.derived import derive_settings
-from winnow.trainer.recipes.loading import Request, flatten, with_settings
+from winnow.trainer.recipes.loading import Request, flatten, with_settings, without_retired
 from winnow.trainer.runs.folder import RESTORE, RunFolder, RunInfo, reading, write_json
 from winnow.trainer.runtime.ranks import Ranks
 from winnow.trainer.training.data import RunData
@@ -40,7 +40,7 @@ def saved_settings(run: RunFolder, request: Request) -> dict[str, Any]:
         )
     recipes, wanted = run.read_info().recipes, flatten(request.recipe)
     with reading(run.config, RESTORE):
-        config = flatten(type(request.recipe).model_validate(run.read_config()))
+        config = flatten(type(request.recipe).model_validate(without_retired(run.read_config())))
     saved = {key: value for key, value in config.items() if not is_operational(key)}
     differing = [key for key in saved if wanted[key] is not None and wanted[key] != saved[key]]
     changes = [
@@ -85,6 +85,7 @@ def open_run(
             short_side=data.dataset.manifest.short_side,
             mean=pixels.mean,
             std=pixels.std,
+            unlabelled=data.unlabelled_name,
             recipes=info.recipes if info else shipped,
         ),
     )

@@ -16,7 +16,9 @@ DecoderName = Literal["dali", "torchvision"]
 class Decoder(Protocol):
     name: DecoderName
 
-    def __call__(self, images: Sequence[memoryview], boxes: NDArray[np.int32], size: int) -> torch.Tensor:
+    def __call__(
+        self, images: Sequence[memoryview], boxes: NDArray[np.int32], size: int, bicubic: bool = False
+    ) -> torch.Tensor:
         """[views, images, size, size, 3], for boxes as `Framing.boxes` gives them."""
 
 

@@ -21,12 +21,14 @@ class DaliDecoder:
         # Training, evaluation and a trusted stream each keep a pipeline.
         self._pipeline = lru_cache(maxsize=3)(self._build_pipeline)
 
-    def __call__(self, images: Sequence[memoryview], boxes: NDArray[np.int32], size: int) -> torch.Tensor:
+    def __call__(
+        self, images: Sequence[memoryview], boxes: NDArray[np.int32], size: int, bicubic: bool = False
+    ) -> torch.Tensor:
         top, left, side, flipped = np.moveaxis(boxes.astype(np.float32, order="C"), -1, 0)
         # DALI mirrors a region whose end lies before its start.
         starts = np.stack([top, left + side * flipped], axis=-1)
         ends = np.stack([top + side, left + side * (1 - flipped)], axis=-1)
-        views = self._pipeline(len(images), len(boxes), size).run(
+        views = self._pipeline(len(images), len(boxes), size, bicubic).run(
             encoded=[np.frombuffer(image, dtype=np.uint8) for image in images],
             **{f"start{view}": start for view, start in enumerate(starts)},
             **{f"end{view}": end for view, end in enumerate(ends)},
@@ -37,7 +39,7 @@ class DaliDecoder:
             feed_ndarray(view.as_tensor(), target, cuda_stream=stream)
         return batch
 
-    def _build_pipeline(self, batch_size: int, views: int, size: int) -> Pipeline:
+    def _build_pipeline(self, batch_size: int, views: int, size: int, bicubic: bool) -> Pipeline:
         on_gpu = self._device.type == "cuda"
         pipeline = Pipeline(
             batch_size=batch_size,
@@ -56,6 +58,9 @@ class DaliDecoder:
                 fn.resize(
                     decoded,
                     size=[size, size],
+                    interp_type=types.DALIInterpType.INTERP_CUBIC
+                    if bicubic
+                    else types.DALIInterpType.INTERP_LINEAR,
                     roi_start=fn.external_source(name=f"start{view}", dtype=types.DALIDataType.FLOAT),
                     roi_end=fn.external_source(name=f"end{view}", dtype=types.DALIDataType.FLOAT),
                 )

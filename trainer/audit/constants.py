@@ -1,0 +1,23 @@
+"""The audit's constants. `python -m benchmarks audit.sensitivity` measures how much each of them matters."""
+
+from typing import NamedTuple
+
+
+class Constants(NamedTuple):
+    plausibility: float = 3.5
+    """a: how closely a mistake on a hard image follows the evidence. At 0 it is a random slip."""
+    most_plausible: float = 0.45
+    """The limit of rho. Near 1, the errors of the evidence would pass for mistakes in the labels."""
+    pair_share: float = 0.15
+    """Two classes are a confused pair if at least this share of one has the other's label."""
+    unseen_variety: float = 1.0
+    """Kappa: a class of n labels has kappa / n^2 images that look like none of its others."""
+    stray_spread: float = 0.2
+    """Tau: the mean and spread of a stray's typicality, and the least spread within the classes."""
+    kernel_sharpness: float = 2.0
+    """The probe's kernel is exp(this x (cosine - 1))."""
+    misfiled_gap: float = 0.2
+    """An image whose cosine to another class's mean is higher by this much is tried in that class."""
+
+
+DEFAULTS = Constants()

@@ -1,0 +1,27 @@
+"""Reading a matrix of features that need not fit in memory, a share for each rank."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from winnow.trainer.models.feature_file import CHUNK_ROWS
+from winnow.trainer.runtime.ranks import Ranks
+
+Features = NDArray[np.floating]  # [images, width], the same on every rank; it may be a memory-mapped file
+
+
+def read_rows(features: Features, rows: Tensor) -> Tensor:
+    """Scaled to length one, on the device of `rows`."""
+    return F.normalize(torch.from_numpy(features[rows.cpu().numpy()]).to(rows.device).float(), dim=1)
+
+
+def own_chunks(features: Features, sources: Tensor, ranks: Ranks) -> Iterator[tuple[Tensor, Tensor]]:
+    """This rank's share of the positions in `sources`, with the features of the rows that those hold."""
+    for places in torch.arange(len(sources), device=sources.device).split(CHUNK_ROWS)[
+        ranks.rank :: ranks.world_size
+    ]:
+        yield places, read_rows(features, sources[places])

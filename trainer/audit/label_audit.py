@@ -1,0 +1,220 @@
+"""The whole audit of a set of labels: rounds of the probe and the noise model, and findings about classes."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from winnow.trainer.audit.class_findings import Halves, double_classes, same_classes
+from winnow.trainer.audit.class_means import Nearness, nearness
+from winnow.trainer.audit.constants import DEFAULTS, Constants
+from winnow.trainer.audit.features import Features
+from winnow.trainer.audit.noise_model import CANDIDATES, GIVEN, REST, Evidence, NoiseModel, totals
+from winnow.trainer.audit.probe import CORRECTED_PENALTY, Probe, kernel_features
+from winnow.trainer.audit.soft_labels import SoftLabels
+from winnow.trainer.audit.verdicts import SUSPECT_BELOW, Posterior
+from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.samples.table import SampleTable
+from winnow.trainer.telemetry.console import shown
+
+TRAINING, NOT_JUDGED = 0, -1
+
+_ROUNDS = 4
+_TYPICAL = 0.95  # of the usual cosine of a class's images to its mean
+_SOME_SUPPORT = 0.15  # the probe's held-out share of a class
+
+
+class Samples(NamedTuple):
+    """A value for each row of the features."""
+
+    labels: Tensor  # -1 for none
+    sets: (
+        Tensor  # TRAINING, NOT_JUDGED, or a higher number for each set whose labels are judged but not learnt
+    )
+    groups: Tensor  # copies share a number
+    known: Tensor | None = None  # the true class where a person has said it, and else -1
+
+
+class Audit(NamedTuple):
+    posterior: Posterior
+    can_judge: bool
+    same_classes: list[list[int]] = []  # noqa: RUF012 (never changed)
+    double_classes: list[Halves] = []  # noqa: RUF012
+
+
+def audit_features(
+    features: Features, samples: Samples, count: int, ranks: Ranks, constants: Constants = DEFAULTS
+) -> Audit:
+    """Every rank takes part, and gets the same answer. Each round learns the last one's posterior."""
+    rows, labels = torch.arange(len(features), device=ranks.device), samples.labels
+    teaching = (samples.sets == TRAINING) & (labels >= 0)
+    groups = _named_by_a_member(samples.groups, teaching)
+    shares, fitted = _shares(groups, teaching), teaching & (groups == rows)
+    if fitted.sum() < 2:
+        classes = (labels.clamp(min=0)[:, None] + torch.arange(min(count, 5), device=labels.device)) % count
+        return Audit(_unjudged(classes, labels), can_judge=False)
+
+    with kernel_features(features, groups, rows[fitted], ranks, constants) as lifted:
+        probe = Probe(lifted, groups, fitted, ranks)
+
+        def evidence_for(beliefs: SoftLabels, penalty: int) -> Evidence:
+            pooled = beliefs.pooled(groups, shares, count + 1)
+            typicality = nearness(features, groups, pooled, count, ranks).to_nearest
+            return Evidence(*probe.scores(pooled, labels, count, penalty), typicality)
+
+        penalty = probe.best_penalty(
+            _as_given(labels, samples.known).pooled(groups, shares, count + 1), count
+        )
+        evidence = evidence_for(_as_given(labels, samples.known), penalty)
+        names = same_classes(features, rows[fitted], evidence.take(fitted), count)
+        if len(ranks.broadcast(names).unique()) < count:
+            labels = torch.where(labels < 0, labels, names[labels])
+            known = (
+                None if samples.known is None else torch.where(samples.known < 0, -1, names[samples.known])
+            )
+            samples = samples._replace(labels=labels, known=known)
+            evidence = evidence_for(_as_given(labels, known), penalty)
+
+        sizes = totals(labels.clamp(min=0), shares, count)
+        posterior, can_judge = _posterior(evidence, samples, groups, TRAINING, sizes, ranks, constants)
+        for _ in shown(range(_ROUNDS - 1 if can_judge else 0), "judging labels", ranks.is_leader):
+            beliefs = posterior.soft_labels(count)
+            near = nearness(features, groups, beliefs.pooled(groups, shares, count + 1), count, ranks)
+            beliefs = _with_misfiled_moved(beliefs, evidence, near, fitted, count, constants)
+            if samples.known is not None:
+                beliefs = beliefs.overruled(samples.known)
+            evidence = evidence_for(beliefs, min(penalty, CORRECTED_PENALTY))
+            posterior, _ = _posterior(evidence, samples, groups, TRAINING, sizes, ranks, constants)
+
+    posterior = _with_other_sets(posterior, evidence, samples, groups, sizes, ranks, constants)
+    if not can_judge:
+        return Audit(posterior, can_judge)
+    trusted = fitted & (posterior.probabilities[:, GIVEN] >= SUSPECT_BELOW)
+    alike = [(names == name).nonzero()[:, 0].tolist() for name in (names.bincount() > 1).nonzero()[:, 0]]
+    return Audit(posterior, can_judge, alike, list(double_classes(features, rows[trusted], labels[trusted])))
+
+
+def audit_table(table: SampleTable, flattens_strays: bool, ranks: Ranks) -> Audit:
+    """From training's own mean log-probabilities, for a run that has no probe."""
+    samples = Samples(
+        table.labels.long(),
+        torch.where(table.seen, TRAINING, NOT_JUDGED),
+        torch.arange(len(table), device=ranks.device),
+    )
+    return audit_evidence(evidence_of(table, flattens_strays), samples, table.class_count, ranks)
+
+
+def evidence_of(table: SampleTable, flattens_strays: bool) -> Evidence:
+    scores, count = table.settled.evidence, table.class_count
+    classes = torch.cat([table.labels[:, None].long(), scores.classes[:-1].long()], dim=1)
+    named, rest = (
+        torch.cat([scores.given[:-1, None], scores.scores[:-1]], dim=1),
+        scores.rest[:-1, None].float(),
+    )
+    others = count - classes.shape[1]
+    rest = rest if others else named.amin(dim=1, keepdim=True)
+    # A flat prediction has its mean for its best score. That is a sign only if the method teaches it.
+    no_class = (named.sum(dim=1, keepdim=True) + others * rest) / count if flattens_strays else rest - 100
+    return Evidence(classes, torch.cat([named, rest, no_class], dim=1), torch.ones_like(named[:, 0]))
+
+
+def audit_evidence(evidence: Evidence, samples: Samples, count: int, ranks: Ranks) -> Audit:
+    """From a model that was trained on these very labels. Each image counts as a group of its own."""
+    teaching = (samples.sets == TRAINING) & (samples.labels >= 0)
+    sizes = samples.labels[teaching].bincount(minlength=count)
+    posterior, can_tell = _posterior(evidence, samples, samples.groups, TRAINING, sizes, ranks, DEFAULTS)
+    # A model that has memorised every label agrees with them all, as it would on clean data.
+    can_tell &= bool((posterior.probabilities[teaching, GIVEN] < SUSPECT_BELOW).any())
+    return Audit(
+        _with_other_sets(posterior, evidence, samples, samples.groups, sizes, ranks, DEFAULTS), can_tell
+    )
+
+
+def _with_other_sets(
+    posterior: Posterior,
+    evidence: Evidence,
+    samples: Samples,
+    groups: Tensor,
+    sizes: Tensor,
+    ranks: Ranks,
+    constants: Constants,
+) -> Posterior:
+    """Each set gets a noise model of its own, because test labels are often far cleaner."""
+    for number in samples.sets[samples.sets > TRAINING].unique().tolist():
+        judged, members = (
+            _posterior(evidence, samples, groups, number, sizes, ranks, constants)[0],
+            samples.sets == number,
+        )
+        posterior.probabilities[members], posterior.loss[members] = (
+            judged.probabilities[members],
+            judged.loss[members],
+        )
+    return posterior
+
+
+def _posterior(
+    evidence: Evidence,
+    samples: Samples,
+    groups: Tensor,
+    number: int,
+    sizes: Tensor,
+    ranks: Ranks,
+    constants: Constants,
+) -> tuple[Posterior, bool]:
+    """Judges the set of that number. Also says whether the evidence beats chance there."""
+    posterior, members, can_tell = _unjudged(evidence.classes, samples.labels), samples.sets == number, False
+    weights = _shares(groups, members & (samples.labels >= 0))[members]
+    if weights.any():
+        known = None if samples.known is None else samples.known[members]
+        model = NoiseModel(evidence.take(members), weights, sizes, constants, known)
+        posterior.probabilities[members], can_tell = model.fit(), model.can_tell
+        posterior.loss[members] = torch.where(weights > 0, model.losses(), torch.nan)
+    # GPUs' sums differ in their last bits, and the ranks must go on alike.
+    ranks.broadcast(posterior.probabilities)
+    return posterior, bool(ranks.broadcast(torch.tensor(int(can_tell), device=ranks.device)))
+
+
+def _with_misfiled_moved(
+    beliefs: SoftLabels, evidence: Evidence, near: Nearness, fitted: Tensor, count: int, constants: Constants
+) -> SoftLabels:
+    """Move images that are typical of another class and far from their own, for the next round to judge.
+
+    The kernel would otherwise learn a batch of them as one more part of the class that it was misfiled in.
+    """
+    at_home = (fitted & (near.to_nearest == near.to_likeliest)).float()
+    usual = totals(near.nearest, at_home * near.to_nearest, count) / totals(near.nearest, at_home, count)
+    is_nearest = evidence.classes == near.nearest[:, None]
+    moved = (
+        (near.to_nearest - near.to_likeliest > constants.misfiled_gap)
+        & (near.to_nearest > _TYPICAL * usual[near.nearest])
+        & ((is_nearest * evidence.scores[:, CANDIDATES]).sum(dim=1) > _SOME_SUPPORT)
+    )
+    return beliefs.overruled(torch.where(moved, near.nearest, -1))
+
+
+def _as_given(labels: Tensor, known: Tensor | None) -> SoftLabels:
+    # Spare columns leave room for the different labels of a group of copies.
+    given = SoftLabels(labels.clamp(min=0)[:, None].repeat(1, 4), F.one_hot(labels * 0, 4).float())
+    return given if known is None else given.overruled(known)
+
+
+def _unjudged(classes: Tensor, labels: Tensor) -> Posterior:
+    """A label is trusted, and an image that has none is of no class in particular."""
+    columns = classes.shape[1] + 2
+    probabilities = F.one_hot(torch.where(labels >= 0, GIVEN, columns + REST), columns).float()
+    return Posterior(classes, probabilities, torch.full_like(probabilities[:, 0], torch.nan))
+
+
+def _named_by_a_member(groups: Tensor, preferred: Tensor) -> Tensor:
+    """For each row, the first preferred row of its group, or else the group's first row."""
+    keys = torch.arange(len(groups), device=groups.device) + len(groups) * ~preferred
+    firsts = keys.new_zeros(int(groups.max()) + 1).scatter_reduce_(
+        0, groups, keys, "amin", include_self=False
+    )
+    return firsts[groups] % len(groups)
+
+
+def _shares(groups: Tensor, members: Tensor) -> Tensor:
+    """For each of `members`, one over the number of them in its group. Zero for other rows."""
+    return members / groups[members].bincount(minlength=len(groups))[groups].clamp(min=1)

@@ -1,0 +1,51 @@
+"""Each image's chances of a few classes."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_SPARSE_FROM = 256  # classes
+
+
+class SoftLabels(NamedTuple):
+    classes: Tensor  # [images, few]
+    weights: Tensor
+
+    def dense(self, rows: Tensor, class_count: int) -> Tensor:
+        targets = self.weights.new_zeros(len(rows), class_count)
+        return targets.scatter_add_(1, self.classes[rows], self.weights[rows])
+
+    def weighted_sums(self, rows: Tensor, features: Tensor, class_count: int) -> Tensor:
+        """[classes, width]: the `features` of `rows`, summed for each class by their weights."""
+        if class_count < _SPARSE_FROM:
+            return self.dense(rows, class_count).T @ features
+        images = torch.arange(len(rows), device=rows.device).repeat_interleave(self.classes.shape[1])
+        places, shape = torch.stack([self.classes[rows].flatten(), images]), (class_count, len(rows))
+        return (
+            torch.sparse_coo_tensor(places, self.weights[rows].flatten(), shape, check_invariants=False)
+            @ features
+        )
+
+    def overruled(self, classes: Tensor) -> "SoftLabels":
+        """Sure of `classes`, wherever that is not -1."""
+        sure, first = (classes >= 0)[:, None], torch.arange(self.classes.shape[1], device=classes.device) == 0
+        return SoftLabels(
+            torch.where(sure, classes[:, None], self.classes), torch.where(sure, first, self.weights)
+        )
+
+    def pooled(self, groups: Tensor, shares: Tensor, class_count: int) -> "SoftLabels":
+        """At the row that names each group, the sum of its members' labels times their `shares`."""
+        pairs, place = (groups[:, None] * class_count + self.classes).unique(return_inverse=True)
+        totals = self.weights.new_zeros(len(pairs))
+        totals.index_add_(0, place.flatten(), (self.weights * shares[:, None]).flatten())
+        order = totals.argsort(descending=True, stable=True)
+        order = order[(pairs[order] // class_count).argsort(stable=True)]
+        pairs, totals = pairs[order], totals[order]
+        rows = pairs // class_count
+        columns = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
+        kept = columns < self.classes.shape[1]  # the likeliest classes of each group
+        classes, weights = torch.zeros_like(self.classes), torch.zeros_like(self.weights)
+        classes[rows[kept], columns[kept]] = pairs[kept] % class_count
+        weights[rows[kept], columns[kept]] = totals[kept]
+        return SoftLabels(classes, weights)

@@ -1,0 +1,117 @@
+"""The frozen backbone's features of every image of a run: those that are kept somewhere, then a pass."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+import torch
+from upath import UPath
+from xxhash import xxh3_64_hexdigest
+
+from winnow.data_pipelines.loading.views import Framing
+from winnow.data_pipelines.randomness import keyed_seed
+from winnow.data_pipelines.storage import exists, list_names, locate, read_file, remove_file
+from winnow.trainer.audit.copies import thumbnails_of
+from winnow.trainer.config import resolved
+from winnow.trainer.models.network import build_network
+from winnow.trainer.runs.folder import RunFolder
+from winnow.trainer.runtime.device import inference_batch_size
+from winnow.trainer.training.job import Job
+from winnow.trainer.training.kept_features import (
+    ImageFeatures,
+    Part,
+    backbone_of,
+    parse_part,
+    parts_beside,
+    parts_of,
+    read_part,
+    write_part,
+)
+
+log = logging.getLogger("winnow")
+
+_STEPS_A_PART = 32  # a stopped pass loses no more than this
+
+
+def image_features(job: Job) -> ImageFeatures:
+    """Of `job.data.everything`, on every rank. Only the leader touches the run folder."""
+    found = ImageFeatures(job.data.everything.digest)
+    backbone = job.ranks.leader_decides(lambda: _backbone_hash(job), str)
+    for path in job.ranks.leader_decides(lambda: _kept_parts(job, backbone), list):
+        _reuse(locate(path), job, backbone, found)
+    if job.ranks.is_leader and found.present.any():
+        log.info("Reusing the kept features of %s images.", f"{found.present.sum():,}")
+    if len(found.missing_rows):
+        _extract(job, backbone, found)
+    found.fill_copies()
+    return found
+
+
+def _backbone_hash(job: Job) -> str:
+    """Of all that the features depend on, besides the image."""
+    if list_names(job.run.checkpoints) and (own := parts_of(job.run)):
+        return backbone_of(own[0])  # training began on these, wherever their weights are now
+    model, passes = job.recipe.audit_backbone, job.passes
+    weights: object = "published" if model.pretrained else job.recipe.seed
+    if model.weights:
+        file = locate(model.weights)
+        weights = xxh3_64_hexdigest(read_file(file)) if exists(file) else None
+    facts = (model.name, weights, job.recipe.audit.image_size, passes.bf16, passes.loader.decoder.name)
+    return xxh3_64_hexdigest(repr(facts).encode())
+
+
+def _kept_parts(job: Job, backbone: str) -> list[str]:
+    """The run's own come first. Those that another backbone left in it are removed."""
+    for stale in (part for part in parts_of(job.run) if backbone_of(part) != backbone):
+        remove_file(stale)
+    parts = parts_of(job.run)
+    if earlier := job.recipe.audit.features_from:
+        RunFolder(earlier).read_info()
+        parts += [part for part in parts_of(RunFolder(earlier)) if backbone_of(part) == backbone]
+    return [str(part) for part in parts + parts_beside(job.run, backbone)]
+
+
+def _reuse(path: UPath, job: Job, backbone: str, found: ImageFeatures) -> None:
+    read: list[bytes] = []
+    job.ranks.leader_does(lambda: read.append(read_part(path, found)))
+    if content := job.ranks.leader_bytes(b"".join(read)):
+        new = found.add(parse_part(content))
+        if path.parent != job.run.kept_features:
+            job.ranks.leader_does(lambda: write_part(job.run, backbone, new))
+    job.live.note_progress()
+
+
+def _extract(job: Job, backbone: str, found: ImageFeatures) -> None:
+    recipe, ranks, size = job.recipe, job.ranks, resolved(job.recipe.audit.image_size)
+    samples, model = job.data.everything[found.missing_rows], recipe.audit_backbone
+    if ranks.is_leader:
+        log.info(
+            "Reading %s images with %s at %d px, to judge their labels.",
+            f"{len(samples):,}",
+            model.name,
+            size,
+        )
+    with torch.random.fork_rng(devices=[]):  # training draws the same numbers with and without this pass
+        torch.default_generator.manual_seed(keyed_seed("audit", recipe.seed))
+        network = build_network(model, 2, size, "model" if model is recipe.model else "audit")
+    network.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    batch_size = recipe.runtime.device_batch_size or inference_batch_size(size, ranks.device)
+    # The whole central square, because a tighter crop cuts off what tells two classes apart.
+    passes = replace(job.passes, framing=Framing(size, 1.0, bicubic=True), batch_size=batch_size)
+    steps = (
+        (
+            images.rows,
+            images.mask & features.half().isfinite().all(dim=1),
+            features.half(),
+            thumbnails_of(images.views[0]),
+        )
+        for images, features, _ in passes.outputs(network, samples, "reading features")
+    )
+    while block := list(islice(steps, _STEPS_A_PART)):
+        gathered = (
+            ranks.start_gather(torch.cat(column))().flatten(0, 1) for column in zip(*block, strict=True)
+        )
+        rows, usable, features, thumbnails = (column.cpu().numpy() for column in gathered)
+        new = found.add(Part(samples.digest[rows[usable]], features[usable], thumbnails[usable]))
+        ranks.leader_does(partial(write_part, job.run, backbone, new))
