@@ -10,7 +10,7 @@ import numpy as np
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.index import Dataset, Split, is_packed
-from winnow.data_pipelines.packing.classes import _meaning
+from winnow.data_pipelines.packing.classes import meaning
 from winnow.data_pipelines.sources.base import (
     Entry,
     Hints,
@@ -103,13 +103,13 @@ def _open(source: Data, hints: Hints, spool: Spool) -> Inputs:
 def _in_our_spelling(inputs: Inputs, info: RunInfo, unlabelled: str | None) -> list[Entry]:
     """Labels as the model spells them. An image that has none gets that as its problem."""
     blanks = ("", "-1", getattr(info, "unlabelled", None) or "")
-    names = dict.fromkeys(map(_meaning, blanks), "") | {_meaning(name): name for name in info.classes}
+    names = dict.fromkeys(map(meaning, blanks), "") | {meaning(name): name for name in info.classes}
     labels = dict.fromkeys(entry.label for entry in inputs.entries)
     if unlabelled:
-        if (marker := _meaning(class_name(str(unlabelled)))) not in map(_meaning, labels):
+        if (marker := meaning(class_name(str(unlabelled)))) not in map(meaning, labels):
             raise WinnowError(f"--unlabelled is '{unlabelled}', but no image has that label.")
         names[marker] = ""
-    spelled = {label: names.get(_meaning(label), label) for label in labels}
+    spelled = {label: names.get(meaning(label), label) for label in labels}
     return [
         entry._replace(
             label=spelled[entry.label], problem=entry.problem or ("" if spelled[entry.label] else "no label")
