@@ -3,12 +3,15 @@
 import csv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks.bench import Bench, Unavailable
+from benchmarks.bench import TINY_MODEL, Bench, Result, Settings, Unavailable
+from benchmarks.processes import set_flags
 
 CIFAR_IMAGES = 10_000
 TRUSTED_A_CLASS = 2
+# The audit was developed on rows 20,000 to 24,999, and on the noise of other seeds.
+AUDITED_ROWS, AUDIT_SEED = range(30_000, 35_000), 7
 _QUICK_CLASSES, _QUICK_A_CLASS, _QUICK_ROWS = 10, 10, 100
 
 
@@ -52,6 +55,55 @@ def cifar10n(bench: Bench, column: str, images: int = CIFAR_IMAGES) -> Path:
     rows += [(folder / row["path"], row["label"], row["label"], "test") for row in test]
     table = _write_table(bench, f"cifar10n-{column}", ("path", "label", "truth", "split"), rows)
     return bench.winnow("pack", table, "--truth-column=truth", reads=[folder]).path
+
+
+class Labelled(NamedTuple):
+    path: Path
+    label: str
+    truth: str  # a name that is no class stands for an image of no class
+
+
+def cifar10n_rows(bench: Bench, column: str) -> list[Labelled]:
+    folder = source(bench, "cifar10n")
+    rows = list(csv.DictReader((folder / "train.csv").read_text().splitlines()))
+    chosen = [rows[row] for row in AUDITED_ROWS[: bench.size(None, _QUICK_ROWS)]]
+    return [Labelled(folder / row["path"], row[column], row["clean"]) for row in chosen]
+
+
+def training_rows(bench: Bench, name: str) -> list[Labelled]:
+    """Of grocery81 or food10."""
+    images = sorted((_photographs(bench, name) / "train").glob("*/*"))
+    return [Labelled(image, image.parent.name, image.parent.name) for image in images]
+
+
+def audit(
+    bench: Bench,
+    name: str,
+    rows: Sequence[Labelled],
+    like: Result | None = None,
+    settings: Settings | None = None,
+) -> Result:
+    """`winnow pack`, then `winnow audit`. It reuses the features of the images that it shares with `like`."""
+    table = _write_table(bench, name, Labelled._fields, rows)
+    images = sorted({row.path.parent for row in rows})
+    data = bench.winnow("pack", table, "--truth-column=truth", reads=images).path
+    settings = {**(settings or {}), **bench.size({}, TINY_MODEL), "metrics.port": None, **bench.settings}
+    reused = ["--set", f"audit.features_from={like.path}"] if like else []
+    return bench.winnow("audit", "--data", data, *set_flags(settings), *reused)
+
+
+def cifar10n_audit(bench: Bench, column: str = "clean") -> Result:
+    like = None if column == "clean" else cifar10n_audit(bench)
+    return audit(bench, f"audit-cifar10n-{column}", cifar10n_rows(bench, column), like)
+
+
+def grocery_audit(bench: Bench, kind: str = "none", rate: float = 0.0) -> Result:
+    rows = training_rows(bench, "grocery81")
+    if kind == "none":
+        return audit(bench, "audit-grocery81", rows)
+    return audit(
+        bench, "audit-grocery81", rows, grocery_audit(bench), noise(kind, rate) | {"seed": AUDIT_SEED}
+    )
 
 
 def _photographs(bench: Bench, name: str) -> Path:

@@ -9,6 +9,7 @@ from benchmarks.tables import Table
 SUITES = (
     "accuracy",
     "methods",
+    "audit",
     "speed",
     "scale",
 )

@@ -1,4 +1,4 @@
-"""Plain training, SNSCL and the default method, each with its default settings."""
+"""Plain training, SNSCL and `auto`, with default settings. Only the last has the audit's probe."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,8 +8,8 @@ from benchmarks.bench import Bench, Result, Settings
 from benchmarks.tables import Table
 
 _METHODS = {
-    "`ce`, plain training": {"method": "ce"},
-    "`ce+snscl`": {"method": "ce+snscl"},
+    "`ce`, plain training, with no probe": {"method": "ce", "audit.probe": False},
+    "`ce+snscl`, with no probe": {"method": "ce+snscl", "audit.probe": False},
     "`auto`, the default": {"method": "auto"},
 }
 _SHORTCUTS = {"model.frozen_stages": 3, "data.start_size": 64, "data.skip_learnt": 0.75}

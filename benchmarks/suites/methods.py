@@ -51,7 +51,12 @@ def open_set(bench: Bench) -> Table:
 
 def _train(bench: Bench, names: Sequence[str], settings: Settings) -> dict[str, Result]:
     data = datasets.grocery_with_trusted_split(bench, _STORED_SIDE)
-    runs = bench.each(lambda name: bench.train(data, {**_CUT_DOWN, **settings, "method": name}), names)
+
+    def train(name: str) -> Result:
+        # A probe would give every method the same verdicts. Only `auto` trains on them.
+        return bench.train(data, {**_CUT_DOWN, **settings, "method": name, "audit.probe": name == "auto"})
+
+    runs = bench.each(train, names)
     return dict(zip(names, runs, strict=True))
 
 

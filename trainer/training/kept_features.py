@@ -108,3 +108,12 @@ def write_part(run: RunFolder, backbone: str, part: Part) -> None:
     if len(part.digests):
         content = safetensors.numpy.save(part._asdict())
         write_file(run.kept_features / f"{backbone}-{xxh3_64_hexdigest(content)}.safetensors", content)
+
+
+def features_of_run(run: RunFolder, digests: NDArray[np.uint64]) -> ImageFeatures:
+    found = ImageFeatures(digests)
+    for path in parts_of(run):
+        if content := read_part(path, found):
+            found.add(parse_part(content))
+    found.fill_copies()
+    return found

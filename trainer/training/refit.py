@@ -13,7 +13,10 @@ from winnow.trainer.audit.verdicts import judge, verdict_columns
 from winnow.trainer.runs.folder import RunFolder, reading
 from winnow.trainer.runs.label_table import LabelTable
 from winnow.trainer.runtime.ranks import Ranks
-from winnow.trainer.training.kept_features import ImageFeatures, parse_part, parts_of, read_part
+from winnow.trainer.training.kept_features import (
+    ImageFeatures,
+    features_of_run,
+)
 
 
 def refit(run: RunFolder, decided: Mapping[str, str | None]) -> pa.Table:
@@ -40,11 +43,7 @@ def _kept_features(labels: LabelTable) -> ImageFeatures:
     run = labels.run
     if not (dataset := labels.dataset):
         raise WinnowError(f"A refit needs the run's data set. Put it back at {labels.info.dataset}.")
-    found = ImageFeatures(dataset.samples().digest[labels.sample_id])
-    for path in parts_of(run):
-        if content := read_part(path, found):
-            found.add(parse_part(content))
-    found.fill_copies()
+    found = features_of_run(run, dataset.samples().digest[labels.sample_id])
     # Only the images that were damaged in the run lack features, and those have no loss either.
     if (~found.present & np.isfinite(labels.loss)).any() or not found.present.any():
         raise WinnowError(
