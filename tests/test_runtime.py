@@ -18,6 +18,12 @@ def test_cores_stay_within_the_quota_of_a_container(monkeypatch):
     assert usable_cores() == 1
 
 
+def test_a_gpu_on_a_large_host_gets_few_decoding_threads(monkeypatch):
+    monkeypatch.setattr("winnow.trainer.runtime.ranks.usable_cores", lambda: 224)
+    assert Ranks(0, 1, 0, 1, torch.device("cuda", 0)).decoding_threads == 8
+    assert ONE_RANK.decoding_threads == 224
+
+
 def test_a_lone_rank_listens_only_on_loopback(monkeypatch):
     def listeners():
         return {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}

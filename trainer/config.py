@@ -74,7 +74,7 @@ class DataSettings(Section):
     decoder: Literal["dali", "torchvision"] | None = None
     """Null: DALI where it is installed."""
     workers: Count | None = None
-    """Decoding threads for each rank. Null: the rank's share of the cores."""
+    """Decoding threads for each rank. Null: the rank's share of the cores, and on a GPU at most 8."""
     max_damaged_share: Share = 0.01
     """The run stops when more of an epoch's images than this (and more than one) are damaged."""
 

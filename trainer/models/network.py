@@ -3,16 +3,18 @@
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self
 
+import huggingface_hub.constants
 import timm
 import torch
 from timm.models import group_parameters
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.errors import StorageError, WinnowError
 from winnow.data_pipelines.storage import exists, locate, read_file
 from winnow.trainer.config import ModelSettings, resolved
 from winnow.trainer.models import small_networks  # noqa: F401  (registers them with timm)
@@ -115,7 +117,8 @@ def build_network(settings: ModelSettings, classes: int, image_size: int, sectio
         except Exception as error:  # the hub, safetensors and torch each have their own kinds
             if not options["pretrained"]:
                 raise
-            raise WinnowError(
+            is_outage = not settings.weights and _download_may_succeed_later(name, error)
+            raise (StorageError if is_outage else WinnowError)(
                 f"Could not load the weights of {name} from {settings.weights or 'the model hub'}: "
                 f"{str(error).strip().partition(chr(10))[0]}\n"
                 f"Give a file of them with --set {section}.weights=PATH, "
@@ -127,3 +130,13 @@ def build_network(settings: ModelSettings, classes: int, image_size: int, sectio
         # A short run never unlearns a head's random start. Not zero, so that two networks differ.
         nn.init.normal_(model.get_classifier().weight, std=0.002)
     return Network(model, settings.frozen_stages)
+
+
+def _download_may_succeed_later(name: str, error: Exception) -> bool:
+    published: Any = timm.get_pretrained_cfg(name)
+    if not published.has_weights or huggingface_hub.constants.HF_HUB_OFFLINE:
+        return False
+    # The hub's client reports some answers as the cause of a file missing from its cache.
+    responses = [getattr(each, "response", None) for each in (error, error.__cause__)]
+    final = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+    return not any(getattr(response, "status_code", None) in final for response in responses)

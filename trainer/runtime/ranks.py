@@ -53,15 +53,8 @@ class Ranks:
     @classmethod
     def alone(cls) -> "Ranks":
         """For work that involves no other process, whatever launched this one."""
-        return cls(
-            0,
-            1,
-            0,
-            1,
-            torch.device("cuda", torch.cuda.current_device())
-            if torch.cuda.is_available()
-            else torch.device("cpu"),
-        )
+        device = torch.device("cuda", torch.cuda.current_device()) if usable_gpus() else torch.device("cpu")
+        return cls(0, 1, 0, 1, device)
 
     @property
     def is_leader(self) -> bool:

@@ -70,7 +70,7 @@ class Checkpoints:
 
         def newest() -> CheckpointManifest | None:
             nonlocal content
-            names = sorted(file.removesuffix(".json") for file in self._files() if file.endswith(".json"))
+            names = self.committed()
             for name in reversed(names):
                 if found := self._read(name):
                     content, manifest = found
@@ -91,6 +91,10 @@ class Checkpoints:
         return {
             current_name(name, manifest.format_version): tensors[name] for name in tensors
         }, manifest.progress
+
+    def committed(self) -> list[str]:
+        """Oldest first. For the leader alone."""
+        return sorted(file.removesuffix(".json") for file in self._files() if file.endswith(".json"))
 
     def _read(self, name: str) -> tuple[bytes, CheckpointManifest] | None:
         try:

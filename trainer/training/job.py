@@ -29,6 +29,7 @@ from winnow.trainer.samples.table import SampleTable
 from winnow.trainer.telemetry.findings import describe_result
 from winnow.trainer.telemetry.prometheus import exporting
 from winnow.trainer.telemetry.status import LiveStatus
+from winnow.trainer.training.checkpoints import Checkpoints
 from winnow.trainer.training.data import RunData, load_data, open_or_pack, require_data
 from winnow.trainer.training.results import Findings, write_findings
 from winnow.trainer.training.run_start import open_run, refuse_foreign_folder, saved_settings
@@ -46,9 +47,13 @@ class Job:
     passes: Passes
     live: LiveStatus
     started: float  # by `time.perf_counter`
+    resumes: bool
 
     def new_network(self) -> Network:
-        return build_network(self.recipe.model, len(self.data.classes), resolved(self.recipe.data.image_size))
+        model = self.recipe.model
+        if self.resumes:  # the checkpoint has every weight
+            model = model.model_copy(update={"pretrained": False, "weights": None})
+        return build_network(model, len(self.data.classes), resolved(self.recipe.data.image_size))
 
 
 def check_places(recipe: Recipe) -> None:
@@ -103,7 +108,7 @@ def build_job(
     recipe: Recipe, run: RunFolder, data: RunData, ranks: Ranks, stop_requested: Event, started: float
 ) -> Job:
     live = LiveStatus(checkpoint_interval=recipe.checkpoint.every_seconds)
-    decoder = make_decoder(recipe.data.decoder, ranks.device, recipe.data.workers or ranks.cores)
+    decoder = make_decoder(recipe.data.decoder, ranks.device, recipe.data.workers or ranks.decoding_threads)
     size = resolved(recipe.data.image_size)
     passes = Passes(
         Loader(data.dataset, decoder, ranks.device),
@@ -117,4 +122,5 @@ def build_job(
     torch.manual_seed(keyed_seed("weights", recipe.seed))
     labels = torch.tensor(data.train.label, device=ranks.device)
     table = SampleTable(labels, len(data.classes), method_class(recipe.method).traits.columns)
-    return Job(recipe, run, data, ranks, table, passes, live, started)
+    resumes = ranks.leader_decides(lambda: bool(Checkpoints(run.checkpoints, ranks).committed()), bool)
+    return Job(recipe, run, data, ranks, table, passes, live, started, resumes)

@@ -43,7 +43,7 @@ class Classifier:
         self._device, self._cores = ranks.device, ranks.cores
         self._network = Network(load_delivered_model(run)).to(self._device).eval()
         self._network.to(memory_format=torch.channels_last)
-        self._decoder = make_decoder(None, self._device, self._cores)
+        self._decoder = make_decoder(None, self._device, ranks.decoding_threads)
         self._bf16 = use_bf16(RuntimeSettings(), self._device)
 
     def rank(self, inputs: Inputs, top_k: int) -> Ranking:
