@@ -5,6 +5,7 @@ import re
 import socket
 import time
 import urllib.parse
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,15 +14,19 @@ import yaml
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.method_runs import train_case
 from tests.processes import STEP, Before, Gate, free_ports, wait_for
 from tests.servers import fetch, run_checked, serving
 from tests.tiny import ROOT
 from winnow.trainer.cluster.alerts import alert_rules
 from winnow.trainer.cluster.dashboard import dashboard
 from winnow.trainer.runtime.ranks import Ranks
-from winnow.trainer.telemetry.own_compute import OwnComputeClock
+from winnow.trainer.telemetry import step_clock
 from winnow.trainer.telemetry.prometheus import RunCollector
 from winnow.trainer.telemetry.status import LiveStatus
+from winnow.trainer.telemetry.step_clock import StepClock
+from winnow.trainer.training.engine import Engine
+from winnow.trainer.training.epoch_feed import EpochFeed
 
 
 def samples(page, name):
@@ -81,20 +86,45 @@ def test_a_node_reports_its_own_ranks_and_text_stays_text():
     assert set(samples(page, "images_total")) == {"2", "3"}
 
 
+@pytest.mark.parametrize(("step_seconds", "idle_seconds"), [(5, 2), (2, 2), (1, 2 + 6 * 1)])
+def test_only_an_idle_device_waits_for_data(shapes, tmp_path, monkeypatch, step_seconds, idle_seconds):
+    """In simulated time: each of 7 batches takes the host 2 s, while the device works through its queue."""
+    host = busy_until = 0
+
+    def slow_batches(*arguments, batches=EpochFeed.batches):
+        nonlocal host
+        for images in batches(*arguments):
+            host += 2
+            yield images
+
+    def queued_step(*arguments, step=Engine.step):
+        nonlocal busy_until
+        busy_until = max(host, busy_until) + step_seconds
+        return step(*arguments)
+
+    monkeypatch.setattr(EpochFeed, "batches", slow_batches)
+    monkeypatch.setattr(Engine, "step", queued_step)
+    monkeypatch.setattr(step_clock, "time", SimpleNamespace(perf_counter=lambda: max(host, busy_until)))
+    (counters,) = train_case(shapes, tmp_path, "ce", {"epochs": 1}).live.ranks.values()
+    assert (counters.wait_seconds, counters.compute_seconds) == (idle_seconds, 6 * step_seconds)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_timing_a_rank_never_waits_for_its_gpu():
     network = torch.nn.Linear(512, 512).cuda()
-    clock, inputs, seconds = OwnComputeClock(network), torch.ones(512, 512, device="cuda"), 0.0
+    clock, inputs, seconds = StepClock(network), torch.ones(512, 512, device="cuda"), 0.0
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(3):
-            seconds += clock.start_step()
+            clock.ask_for_data()
+            seconds += clock.start_step()[2]
             network(inputs).sum().backward()
+            clock.end_step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
-    assert seconds + clock.start_step() > 0
+    assert seconds + clock.start_step()[2] > 0
 
 
 @pytest.mark.servers

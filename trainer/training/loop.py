@@ -16,7 +16,7 @@ from winnow.trainer.runs.folder import EpochMetrics
 from winnow.trainer.runs.lease import confirm_lease
 from winnow.trainer.runtime.stopping import Stopped
 from winnow.trainer.telemetry.console import EpochBar, describe_epoch, describe_probe
-from winnow.trainer.telemetry.own_compute import OwnComputeClock
+from winnow.trainer.telemetry.step_clock import StepClock
 from winnow.trainer.training.checkpoints import Checkpoints
 from winnow.trainer.training.data import check_damage, damage_limit
 from winnow.trainer.training.engine import Engine
@@ -44,7 +44,7 @@ class Trainer:
         self.is_new = restored is None
         self.progress = restored or Progress()
         self.monitor = StepMonitor(self.progress, self.live)
-        self.clock = OwnComputeClock(method.network)
+        self.clock = StepClock(method.network)
         self.origin = job.started - self.progress.seconds
         self._publish_epoch()
 
@@ -78,6 +78,7 @@ class Trainer:
     def _train_epoch(self) -> None:
         progress, monitor, recipe = self.progress, self.monitor, self.recipe
         asked = time.perf_counter()
+        self.clock.ask_for_data()
         feed = EpochFeed(self.job, self.engine.lanes.numpy(), progress.epoch)
         bar = EpochBar(
             progress.epoch,
@@ -87,16 +88,13 @@ class Trainer:
             self.engine.batch_size,
             self.ranks.is_leader,
         )
-        compute_seconds = 0.0
         for images in feed.batches(self.method.needs.views, progress.step):
-            arrived = time.perf_counter()
             overdue = time.time() - self.live.last_checkpoint_time > recipe.checkpoint.every_seconds
             stop = self.job.passes.stop_requested.is_set()
-            times = (arrived - asked, compute_seconds, self.clock.start_step())
-            status = RankStatus(stop, overdue, images.count, images.damaged, *times)
+            status = RankStatus(stop, overdue, images.count, images.damaged, *self.clock.start_step())
             lr = learning_rate(recipe.optimizer, self.epochs, progress.epoch, progress.step, len(feed))
             monitor.add(self.engine.step(images, (recipe.seed, progress.epoch, progress.step), lr, status))
-            compute_seconds = time.perf_counter() - arrived
+            self.clock.end_step()
             progress.step += 1
             progress.total_steps += 1
             self.live.learning_rate = progress.totals.learning_rate = lr
@@ -111,6 +109,7 @@ class Trainer:
             if monitor.checkpoint_due or (every and progress.total_steps % every == 0):
                 self.checkpoint()
             asked = time.perf_counter()
+            self.clock.ask_for_data()
         bar.close()
 
     def _stop_if_needed(self, steps_an_epoch: int) -> None:

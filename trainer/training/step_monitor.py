@@ -20,9 +20,10 @@ class RankStatus(NamedTuple):
     checkpoint_due: float
     images: float
     damaged: float
+    # What its device has finished since it last told.
     wait_seconds: float
-    compute_seconds: float  # of its previous step
-    own_compute_seconds: float = 0.0  # of the steps that its device finished since it last told
+    compute_seconds: float
+    own_compute_seconds: float = 0.0
 
 
 class StepMonitor:
