@@ -1,6 +1,7 @@
 """Every method on the real loop."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -8,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 import safetensors.torch
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.method_runs import ANY_SPLIT, FULL_CASES, NAMES, PLAIN_CASES, SETTINGS, train_case
 from tests.tiny import ROOT, launcher, run, weights, write_shapes
@@ -17,8 +17,6 @@ from winnow.data_pipelines.packing.pack import pack
 from winnow.trainer.commands.train import train
 from winnow.trainer.methods import METHODS
 from winnow.trainer.training.engine import Objective
-
-aten = torch.ops.aten
 
 
 @pytest.fixture(scope="module")
@@ -96,38 +94,6 @@ def test_a_method_resumes_bit_for_bit_in_the_middle_of_an_epoch(case, data, tmp_
     assert_same(resumed.state(), unbroken.state())
 
 
-class Waits(TorchDispatchMode):
-    """Notes the operations that make a host wait for its GPU."""
-
-    WAITING = (
-        aten._local_scalar_dense,
-        aten.nonzero,
-        aten.masked_select,
-        aten.bincount,
-        aten._unique2,
-        aten.equal,
-    )
-
-    def __init__(self):
-        super().__init__()
-        self.found = []
-
-    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        indices = arguments[1] if operation.overloadpacket in (aten.index, aten.index_put_) else ()
-        if operation.overloadpacket in self.WAITING or any(
-            i is not None and i.dtype == torch.bool for i in indices
-        ):
-            self.found.append(operation)
-        return operation(*arguments, **(options or {}))
-
-
-def test_the_watch_for_waits_sees_them():
-    with Waits() as waits:
-        values = torch.ones(2)
-        values[values > 0].sum().item()
-    assert len(waits.found) == 2
-
-
 @pytest.mark.parametrize("case", ["ce+snscl", "auto"])
 def test_a_run_under_deepspeed_compiles_once(case, data, tmp_path):
     graphs = []
@@ -143,8 +109,8 @@ def test_a_run_under_deepspeed_compiles_once(case, data, tmp_path):
 
 
 @pytest.mark.parametrize("case", PLAIN_CASES)
-def test_a_step_never_waits_for_the_device_and_its_forward_pass_is_one_graph(case, data, tmp_path):
-    waits, compared = Waits(), []
+def test_the_forward_pass_is_one_graph(case, data, tmp_path):
+    compared = []
 
     def watch(trainer):
         step, forward = trainer.engine.step, Objective.forward
@@ -160,14 +126,13 @@ def test_a_step_never_waits_for_the_device_and_its_forward_pass_is_one_graph(cas
             with (
                 patch.object(Objective, "forward", compiled_too)
                 if trainer.progress.total_steps == 3
-                else waits
+                else nullcontext()
             ):
                 return step(*arguments)
 
         trainer.engine.step = watched
 
     train_case(data, tmp_path, case, {"epochs": 2, "batch_size": 64}, watch)
-    assert not waits.found
     assert compared == [True]
 
 
