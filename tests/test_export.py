@@ -17,14 +17,14 @@ from winnow.data_pipelines.index import Dataset
 from winnow.data_pipelines.packing.pack import pack
 from winnow.data_pipelines.sources.table import read_labels
 from winnow.data_pipelines.storage import locate
-from winnow.data_pipelines.tables import read_parquet, write_csv
+from winnow.data_pipelines.tables import read_parquet, write_csv, write_parquet
 from winnow.trainer.cli import main
 from winnow.trainer.commands.export import export
 from winnow.trainer.commands.export.corrections import SURE_FROM
 from winnow.trainer.models.weights import load_delivered_model
 from winnow.trainer.runs.decisions import Change, Decisions, decisions_path
 from winnow.trainer.runs.label_table import LabelTable
-from winnow.trainer.runs.review_table import review_table
+from winnow.trainer.runs.review_table import ReviewTable
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def write_table(path, labels):
 
 
 def stored(run):
-    return Decisions(review_table(LabelTable(run)))
+    return Decisions(ReviewTable(LabelTable(run), run.read_summary()))
 
 
 def decisions_for(run, decisions):
@@ -115,6 +115,13 @@ def test_with_no_decisions_only_sure_suggestions_apply_and_nothing_is_dropped(au
     assert exported_changes(audit) == sure
     assert exported_changes(audit, apply="reviewed") == {}
     assert len(exported_changes(audit, apply="all")) == 16
+
+
+def test_sure_suggestions_apply_in_a_run_that_did_not_record_their_chance(tmp_path):
+    run = make_run(tmp_path / "run", make_dataset(tmp_path, images=20, held_out=1), epochs=0)
+    write_parquet(run.labels, read_parquet(run.labels).drop_columns("suggested_probability"))
+    sure = {row["key"] for row in rows_with(run, "mislabeled") if 1 - row["clean_probability"] >= SURE_FROM}
+    assert sure and exported_changes(run).keys() == sure
 
 
 def test_only_decisions_apply_and_they_stay_with_the_run(tmp_path, audit, capsys):

@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
-from tests.fake_runs import MARKUP, add_copies, change_column, make_dataset, make_run
+from tests.fake_runs import MARKUP, add_copies, change_column, exported_changes, make_dataset, make_run
 from winnow import export, pack, report
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.tables import read_parquet
@@ -20,7 +20,7 @@ from winnow.trainer.cli import main
 from winnow.trainer.report.embedded import fair_share
 from winnow.trainer.report.pictures import encode_within
 from winnow.trainer.report.run_page import write_report
-from winnow.trainer.runs.folder import Detection
+from winnow.trainer.runs.folder import CopyCounts, Detection, DoubleClass
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +54,9 @@ def pictures_in(page):
 def test_the_page_opens_with_the_finding_and_shows_the_most_suspect_first(tmp_path, dataset):
     run = make_run(tmp_path, dataset)
     page = page_of(run)
-    assert "16 of 40 labels look wrong (40.0%)" in text_of(page)
-    assert "In the wrong class 12 In no class 4" in text_of(page)
+    assert "16 of 40 labels look wrong" in text_of(page)
+    assert "In the wrong class 12 In no class 4 Estimated noise 40.0%" in text_of(page)
+    assert "share of wrong" not in text_of(page, "charts")  # a second estimate
     rows = read_parquet(run.labels).sort_by("clean_probability").to_pylist()
     suspects = [row for row in rows if row["verdict"] != "clean"]
     assert [card["key"] for card in embedded_in(page)["cards"]] == [row["key"] for row in suspects]
@@ -124,6 +125,35 @@ def test_the_first_screen_counts_copies_and_tells_validation_leaks_from_test_lea
     )
     assert counts in text_of(page)
     assert len(embedded_in(page)["cards"]) == 15
+
+
+def test_leaks_and_findings_about_classes_are_shown(tmp_path, dataset):
+    keys = dataset.keys.to_pylist()
+    run = make_run(
+        tmp_path,
+        dataset,
+        test_accuracy_without_leaks=0.5,
+        copies=CopyCounts(groups=3, images=6, conflicting_groups=0, leaked={"val": 3, "test": 0}),
+        same_classes=[["007", MARKUP]],
+        double_classes=[DoubleClass(label=MARKUP, examples=(keys[:2], keys[2:5]))],
+    )
+    page = page_of(run)
+    assert "Without leaks 50.0%" in text_of(page) and MARKUP not in page
+    assert re.findall(r"Leak: (\d+ \w+)", text_of(page)) == ["3 validation"]
+    assert f"007 and {MARKUP} look like one class. {MARKUP} looks like two" in text_of(page, "class-findings")
+    assert list(map(unescape, re.findall('<img src="data:image/jpeg[^"]*" alt="(.*?)"', page))) == keys[:5]
+
+
+def test_labels_that_cannot_be_judged_get_no_count_no_estimate_and_no_change(tmp_path, dataset):
+    run, other = (
+        make_run(tmp_path / "a", dataset, can_judge=False),
+        make_run(tmp_path / "b", dataset, noise=0.2),
+    )
+    text = text_of(report(run.path).read_text())
+    assert "cannot tell" in text and not re.search("looks? (wrong|right)|noise|[Ff]lagged|40.0%", text)
+    comparison = report([run.path, other.path], tmp_path / "page.html").read_text()
+    assert "40 cannot tell" in text_of(comparison, "results") and 'id="overlap"' not in comparison
+    assert exported_changes(run, apply="all") == {}
 
 
 def test_collapsed_or_broken_features_leave_the_map_out(tmp_path):

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,7 +18,8 @@ from PIL import Image
 from tests.fake_runs import FORMULA, add_copies, exported_changes, make_dataset, make_run
 from tests.servers import fetch
 from tests.test_released_formats import ARCHIVE
-from winnow import WinnowError, export, pack
+from tests.tiny import TINY
+from winnow import WinnowError, audit, export, pack, report
 from winnow.data_pipelines.sources.table import read_labels
 from winnow.data_pipelines.tables import read_parquet
 from winnow.trainer.commands.review import serving
@@ -26,7 +28,9 @@ from winnow.trainer.report.guided_check import GuidedCheck
 from winnow.trainer.report.review import Review
 from winnow.trainer.report.server import create_app
 from winnow.trainer.runs.decisions import Change, decisions_path
-from winnow.trainer.runs.folder import RunFolder
+from winnow.trainer.runs.folder import VERDICTS, RunFolder
+from winnow.trainer.runs.review_table import refit_path
+from winnow.trainer.training.refit import refit
 
 
 @pytest.fixture(scope="module")
@@ -184,6 +188,49 @@ def test_a_refit_reorders_what_is_left_and_keeps_the_original(run, dataset, tmp_
     assert exported_changes(run, apply="all").keys() == {*left, second["key"], spare["key"]}
     review.step("undo")
     assert cards(review, name=second["key"])[0] == second
+
+
+def test_a_real_audit_is_refitted_and_exported_with_its_unlabelled_and_test_images(shapes_folder, tmp_path):
+    source = shutil.copytree(shapes_folder, tmp_path / "source")
+    for old, new in [
+        ("train/blue/0", "train/unsure/0"),
+        ("train/red/2", "train/unsure/2"),
+        ("test/blue/0", "test/red/0"),
+    ]:
+        (source / new).parent.mkdir(exist_ok=True)
+        (source / f"{old}.jpg").rename(source / f"{new}.jpg")
+    audit(source, tmp_path / "run", unlabelled="unsure", settings=TINY)
+    run = RunFolder(tmp_path / "run")
+    review = Review(run, refit)
+    assert [card["key"] for card in cards(review, verdict="flagged", split="test")] == ["test/red/0.jpg"]
+    suggested = {"train/unsure/0.jpg": "blue", "train/unsure/2.jpg": "red"}
+    assert {card["key"]: card["proposed"] for card in cards(review, verdict="unlabelled")} == suggested
+    everything = exported_changes(run, apply="all")
+    assert everything.items() > suggested.items() and "test/red/0.jpg" not in everything
+
+    kept, changed, dropped, *left = cards(review, verdict="flagged", split="train")
+    changes = {changed["key"]: changed["proposed"], dropped["key"]: None, "train/unsure/0.jpg": "blue"}
+    others = {kept["key"]: kept["given"], "train/unsure/2.jpg": "unsure", "test/red/0.jpg": "blue"}
+    review.decide(Change(labels=changes | others))
+    review.refit()
+    refitted = {row["key"]: row["verdict"] for row in read_parquet(refit_path(run)).to_pylist()}
+    assert [refitted[card["key"]] for card in (kept, changed, dropped)] == list(VERDICTS)
+    waiting = cards(review, verdict="flagged", decision="undecided")
+    assert {card["key"] for card in waiting} == {card["key"] for card in left} and waiting != left
+    for page in (review.page(), report(run.path).read_bytes()):
+        assert f"<em>{len(left)}</em> of 98 labels still look wrong" in page.decode()
+    assert exported_changes(run) == changes
+
+
+def test_labels_that_cannot_be_judged_are_shown_without_chances_and_can_be_checked(dataset, tmp_path):
+    review = Review(make_run(tmp_path, dataset, can_judge=False, evidence="training"), refit=None)
+    found = cards(review, check=100)
+    assert {(card["verdict"], card["givenChance"], card["proposedChance"]) for card in found} == {
+        ("clean", None, None)
+    }
+    assert b'id="refit"' not in review.page()  # such a run keeps no features
+    review.decide(Change(labels={card["key"]: card["given"] for card in found[1:]} | {found[0]["key"]: None}))
+    assert review.state([])["status"]["check"]["rate"]["rate"] == pytest.approx(1 / 40)
 
 
 def test_the_check_counts_only_answers_drawn_by_chance_and_is_exact_when_all_are_in(run):

@@ -18,7 +18,8 @@ from tests.fake_runs import (
     make_run,
 )
 from tests.processes import wait_for
-from winnow import export, report
+from tests.tiny import TINY
+from winnow import audit, export, report
 from winnow.data_pipelines.tables import read_parquet
 from winnow.trainer.commands.review import serving
 from winnow.trainer.runs.decisions import decisions_path
@@ -228,7 +229,22 @@ def test_the_guided_check_and_a_decision_that_cannot_be_saved(page, review):
     page.press(Keys.ESCAPE)
     page.click("#select-all")
     page.click("#bulk [value=accept]")
-    assert "By your 100 answers" in page.text("#remaining") and "95% interval" in page.text("#remaining")
+    assert "95% interval" in page.text("#remaining")
+    assert f"By your 100 answers to the guided check, {page.text('#noise')} of" in page.text("#remaining")
+
+
+def test_a_refit_from_the_page(page, shapes, tmp_path):
+    flagged = 100 - audit(shapes, tmp_path / "run", settings=TINY).verdicts["clean"]
+    with serving(tmp_path / "run") as address:
+        page.open(address)
+        settled = page.texts(".card .key")[:2]
+        for place in range(2):
+            page.click(f"{card(place)} [value=accept]")
+        page.find("#refit").click()
+        wait_for(lambda: "still" in page.driver.page_source.partition("</h1>")[0][-50:], "the refit")
+        page.wait_until("document.querySelector('.card')")
+        assert page.text("h1") == f"{flagged - 2} of 100 labels still look wrong"
+        assert len(set(page.texts(".card .key")) - set(settled)) == flagged - 2
 
 
 @pytest.mark.parametrize("way", ["file"])

@@ -57,7 +57,11 @@ def render_comparison(folders: Sequence[RunFolder], summaries: Sequence[Summary]
         settings=_differing_settings(runs),
         same_data=same_data,
         scores=_scores(runs, same_data),
-        overlaps=[overlap for overlap in overlaps if overlap],
+        overlaps=[
+            overlap
+            for overlap in overlaps
+            if overlap and overlap.first.summary.can_judge and overlap.second.summary.can_judge
+        ],
     )
 
 
@@ -79,8 +83,11 @@ def _scores(runs: Sequence[ComparedRun], comparable: bool) -> dict[str, list[tup
     summaries = [run.summary for run in runs]
     columns = {
         "Test accuracy": [summary.test_accuracy for summary in summaries],
+        "Without leaks": [summary.test_accuracy_without_leaks for summary in summaries],
         "Validation accuracy": [summary.val_accuracy for summary in summaries],
-        "Detection F1": [summary.detection.f1 if summary.detection else None for summary in summaries],
+        "Detection F1": [
+            summary.detection.f1 if summary.detection and summary.can_judge else None for summary in summaries
+        ],
     }
     scores = {}
     for title, values in columns.items():
@@ -129,11 +136,7 @@ def _charts(runs: Sequence[ComparedRun]) -> list[Chart]:
             {run.name: {epoch.epoch: getattr(epoch, field) for epoch in run.epochs} for run in runs},
             percent=True,
         )
-        for title, field in (
-            ("Test accuracy", "test_accuracy"),
-            ("Validation accuracy", "val_accuracy"),
-            ("Estimated share of wrong labels", "estimated_noise_rate"),
-        )
+        for title, field in (("Test accuracy", "test_accuracy"), ("Validation accuracy", "val_accuracy"))
     ]
     losses = {run.name: {epoch.epoch: epoch.losses.get("total") for epoch in run.epochs} for run in runs}
     return [chart for chart in (*charts, epoch_chart("Training loss", losses)) if chart]

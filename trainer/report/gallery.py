@@ -15,6 +15,7 @@ from winnow.data_pipelines.index import SPLITS, Split
 from winnow.trainer.report.copies import KINDS, NO_GROUP, Copies
 from winnow.trainer.runs.decisions import UNDECIDED
 from winnow.trainer.runs.label_table import DROPPED, LabelTable
+from winnow.trainer.runs.review_table import ReviewTable
 
 EXAMPLES = 4
 _EXAMPLES_TRIED = 100
@@ -63,10 +64,11 @@ def progress(labels: LabelTable, decided: Labels) -> dict[str, float]:
 
 
 class Gallery:
-    def __init__(self, labels: LabelTable) -> None:
+    def __init__(self, labels: ReviewTable) -> None:
         self.labels = labels
         self.copies = Copies(labels)
-        self.order = np.lexsort((-labels.loss, labels.clean_probability))  # the most suspect first
+        # The most suspect first. Unlabelled images tie on the other two, so the surest suggestion leads.
+        self.order = np.lexsort((-labels.suggested_probability, -labels.loss, labels.clean_probability))
         self.verdicts = {
             "flagged": labels.flagged,
             "mislabeled": labels.mislabeled,

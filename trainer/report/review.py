@@ -10,14 +10,14 @@ import pyarrow as pa
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.trainer.report.copies import NO_GROUP
-from winnow.trainer.report.gallery import Card, Filters, Gallery, Rows, progress
+from winnow.trainer.report.gallery import Filters, Gallery, Labels, Mask, Rows, progress
 from winnow.trainer.report.guided_check import ROUND, GuidedCheck
 from winnow.trainer.report.run_page import render_served
 from winnow.trainer.runs.decision_files import Decision, DecisionsFile, new_decisions, parse_decisions
 from winnow.trainer.runs.decisions import UNDECIDED, Change, Decisions
 from winnow.trainer.runs.folder import RunFolder
 from winnow.trainer.runs.label_table import DROPPED, LabelTable
-from winnow.trainer.runs.review_table import review_table, write_refit
+from winnow.trainer.runs.review_table import ReviewTable, write_refit
 
 Refit = Callable[[RunFolder, Mapping[str, str | None]], pa.Table]
 
@@ -28,20 +28,21 @@ class Review:
     def __init__(self, run: RunFolder, refit: Refit) -> None:
         self.summary = run.read_summary()
         self.original = original = LabelTable(run)
-        self.gallery = Gallery(review_table(original))
+        self.gallery = Gallery(ReviewTable(original, self.summary))
         self._refit = refit
         self._refits = 0
         self._decisions = Decisions(self.gallery.labels)
         # Drawn from the original table, so that no decision changes which images are asked about.
         self._labelled = np.flatnonzero(~original.unlabelled)
-        self._check = GuidedCheck(1 - original.clean_probability[self._labelled], original.fingerprint)
+        doubt = 1 - original.clean_probability if self.summary.can_judge else np.full(len(original), np.nan)
+        self._check = GuidedCheck(doubt[self._labelled], original.fingerprint)
         self._check_rows = self._labelled[self._check.order]
         self._status: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._refitting = threading.Lock()
 
     def page(self) -> bytes:
-        return render_served(self.summary, self.original, self.gallery)
+        return render_served(self.summary, self.gallery, self._decided())
 
     def find(self, filters: Filters, after: int | None, limit: int) -> dict[str, Any]:
         """Pages follow a row, not an offset, because deciding takes rows out of the filtered list."""
@@ -52,7 +53,7 @@ class Review:
         elif filters.copies or filters.group is not None:
             order = gallery.copies.rows
         matches = gallery.matching(filters, decided)[order]
-        start = 0 if after is None else int((order == after).argmax()) + 1 if len(order) else 0
+        start = int(np.flatnonzero(order == after).max(initial=-1)) + 1 if after is not None else 0
         places = start + np.flatnonzero(matches[start:])
         return {
             "cards": gallery.cards(order[places[:limit]], decided),
@@ -91,8 +92,8 @@ class Review:
         """How many images changed, and the card of the first."""
         with self._lock:
             keys = self._decisions.step(action)
-        rows: Rows = self.gallery.labels.rows_of(keys[:1])
-        cards: list[Card] = self.gallery.cards(rows[rows >= 0], self._decided())
+        rows = self.gallery.labels.rows_of(keys[:1])
+        cards = self.gallery.cards(rows[rows >= 0], self._decided())
         return {"count": len(keys), "card": cards[0] if cards else None}
 
     def load(self, content: bytes, name: str) -> int:
@@ -120,20 +121,20 @@ class Review:
                 original.keys.take(rows).to_pylist(), original.named(decided[rows]).to_pylist(), strict=True
             )
             write_refit(original, self._refit(original.run, dict(trusted)), settled)
-            gallery = Gallery(review_table(original))
+            gallery = Gallery(ReviewTable(original, self.summary))
             with self._lock:
                 self.gallery = gallery
                 self._refits += 1
 
-    def _decided(self) -> np.ndarray:
+    def _decided(self) -> Labels:
         with self._lock:
             self._decisions.refresh()
             return self._decisions.decided.copy()
 
-    def _is_spare_copy(self, rows: Rows, decided: np.ndarray) -> np.ndarray:
+    def _is_spare_copy(self, rows: Rows, decided: Labels) -> Mask:
         return (decided[rows] == DROPPED) & (self.gallery.copies.group[rows] != NO_GROUP)
 
-    def _check_status(self, decided: np.ndarray) -> dict[str, Any]:
+    def _check_status(self, decided: Labels) -> dict[str, Any]:
         """Answers count up to the first gap: later ones were chosen by the reviewer, not by chance."""
         rows, given = self._check_rows, self.original.given
         gaps = decided[rows] == UNDECIDED

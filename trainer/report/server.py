@@ -71,7 +71,7 @@ def _add_pages(app: Flask, review: Review) -> None:
     dataset, sample_ids = review.original.dataset, review.gallery.labels.sample_id
     pictures = Pictures(dataset) if dataset else None
     app.add_url_rule("/", "page", review.page)
-    app.add_url_rule("/map", "map", cache(lambda: render_map(review.original)))
+    app.add_url_rule("/map", "map", cache(lambda: render_map(review.gallery.labels)))
 
     @app.get("/<any(thumbnail, image):size>/<int:row>")
     def picture(size: str, row: int) -> Response:

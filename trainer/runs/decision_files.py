@@ -12,7 +12,7 @@ from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.sources.table import SUFFIXES, read_labels
 from winnow.data_pipelines.storage import exists, read_file
 from winnow.trainer.runs.decisions import FORMAT_VERSION, Change, Decisions, require_known_version
-from winnow.trainer.runs.label_table import LabelTable
+from winnow.trainer.runs.review_table import ReviewTable
 
 _REMEDY = 'Use the file from "Download decisions" on this run\'s page, or a table of `key` and `label`.'
 
@@ -47,10 +47,10 @@ class _Version1(BaseModel):
     decisions: list[_Verdict]
 
 
-def read_decisions(path: UPath, labels: LabelTable) -> Change:
+def read_decisions(path: UPath, labels: ReviewTable) -> Change:
     if not exists(path):
         raise WinnowError(f"{path} does not exist. {_REMEDY}")
-    if path.suffix.lower() not in {*SUFFIXES} - {".json"}:
+    if path.suffix.lower() not in set(SUFFIXES) - {".json"}:
         return parse_decisions(read_file(path), str(path), labels)
     all_keys = cache(lambda: set(labels.keys.to_pylist()))
     table = read_labels(path, is_key=lambda cell: cell in all_keys())
@@ -65,7 +65,7 @@ def read_decisions(path: UPath, labels: LabelTable) -> Change:
     return Change(labels=table)
 
 
-def parse_decisions(content: bytes, name: str, labels: LabelTable) -> Change:
+def parse_decisions(content: bytes, name: str, labels: ReviewTable) -> Change:
     try:
         version = _Header.model_validate_json(content).format_version
         require_known_version(version, name)
@@ -83,12 +83,12 @@ def parse_decisions(content: bytes, name: str, labels: LabelTable) -> Change:
     return Change(labels={entry.key: entry.label for entry in file.decisions}, withdrawn=file.withdrawn)
 
 
-def _as_class_names(file: _Version1, name: str, labels: LabelTable) -> Change:
+def _as_class_names(file: _Version1, name: str, labels: ReviewTable) -> Change:
     if file.run != labels.fingerprint:
         raise WinnowError(
             f"{name} holds decisions for another run, or an earlier result of this one. {_REMEDY}"
         )
-    original = LabelTable(labels.run)  # these verdicts are on its suggestions, not on a refit's
+    original = labels.original  # these verdicts are on its suggestions, not on a refit's
     accepted = {entry.key: entry.decision == "accept" for entry in file.decisions}
     # A key that the run lacks gets the last row's label here, and is refused with the change.
     rows = original.rows_of(list(accepted))

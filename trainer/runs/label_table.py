@@ -1,9 +1,8 @@
 """A run's label table in memory, and the data set that it describes."""
 
-import copy
 import logging
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -32,12 +31,6 @@ class LabelTable:
         self.names = self.info.classes + ([unlabelled] if unlabelled else [])
         with reading(run.labels):
             self._load(read_parquet(run.labels))
-
-    def with_rows(self, table: pa.Table) -> Self:
-        """The same run, with other rows."""
-        other = copy.copy(self)
-        other._load(table)
-        return other
 
     def _load(self, table: pa.Table) -> None:
         def optional(name: str, default: Any) -> NDArray[Any]:

@@ -9,10 +9,39 @@ from upath import UPath
 from winnow.data_pipelines.index import SPLITS
 from winnow.data_pipelines.storage import exists
 from winnow.data_pipelines.tables import read_parquet, write_parquet
-from winnow.trainer.runs.folder import RunFolder, reading
+from winnow.trainer.runs.folder import RunFolder, Summary, reading
 from winnow.trainer.runs.label_table import LabelTable
 
 _ORIGINAL = b"refit_of"  # in the Parquet metadata: the fingerprint of the table that was refitted
+
+
+class ReviewTable(LabelTable):
+    """The training rows in their own order, then the images of the other splits.
+
+    `noise_rate` is None if the labels cannot be judged. Then no row has a suggestion or a probability.
+    """
+
+    def __init__(self, original: LabelTable, summary: Summary) -> None:
+        self.original = original
+        self.run, self.info, self.names = original.run, original.info, original.names
+        self.dataset, self.fingerprint = original.dataset, original.fingerprint
+        self.noise_rate = summary.estimated_noise_rate if summary.can_judge else None
+
+        # Version 0.1.0 wrote no such column, and joining the other rows would leave it null.
+        training = _replaced(original.table, {"suggested_probability": original.suggested_probability})
+        parts = [_in_split(training, "train"), *_judged_evaluation_rows(original)]
+        if not summary.can_judge:
+            parts = list(map(_without_verdicts, parts))
+        refit = _read_refit(original)
+        self.is_refitted = refit is not None
+        if refit is not None:
+            parts[0] = _with_refit(parts[0], refit)
+            self.noise_rate = 1 - float(refit["clean_probability"].to_numpy()[~original.unlabelled].mean())
+        self._load(pa.concat_tables(parts + _unjudged_rows(original, parts), promote_options="permissive"))
+
+    @property
+    def can_judge(self) -> bool:
+        return self.noise_rate is not None
 
 
 def refit_path(run: RunFolder) -> UPath:
@@ -25,28 +54,38 @@ def write_refit(original: LabelTable, table: pa.Table, settled: NDArray[np.bool_
     write_parquet(refit_path(original.run), table.replace_schema_metadata({_ORIGINAL: original.fingerprint}))
 
 
-def review_table(original: LabelTable) -> LabelTable:
-    """The training rows in their own order, then the images of the other splits."""
-    others = _judged_evaluation_rows(original)
-    others += _unjudged_rows(original, others)
-    parts = [_in_split(_refitted(original), "train"), *others]
-    return original.with_rows(pa.concat_tables(parts, promote_options="permissive"))
-
-
-def _refitted(original: LabelTable) -> pa.Table:
-    path = refit_path(original.run)
-    if not exists(path):
-        return original.table
+def _read_refit(original: LabelTable) -> pa.Table | None:
+    """None also if the run has been judged anew since."""
+    if not exists(path := refit_path(original.run)):
+        return None
     with reading(path, "Delete it to go back to the run's first suggestions."):
         refit = read_parquet(path)
-        if refit.schema.metadata[_ORIGINAL].decode() != original.fingerprint:
-            return original.table
-        # A settled row only echoes its decision, which may yet be undone.
-        table = original.table
-        for name in set(table.column_names) & set(refit.column_names):
-            column = pc.if_else(refit["settled"], table[name], refit[name].cast(table[name].type))
-            table = table.set_column(table.column_names.index(name), name, column)
-        return table
+        return refit if refit.schema.metadata[_ORIGINAL].decode() == original.fingerprint else None
+
+
+def _with_refit(table: pa.Table, refit: pa.Table) -> pa.Table:
+    """A settled row of the refit only echoes its decision, which may yet be undone, so it is passed over."""
+    shared = [name for name in table.column_names if name in refit.column_names]
+    return _replaced(
+        table,
+        {
+            name: pc.if_else(refit["settled"], table[name], refit[name].cast(table[name].type))
+            for name in shared
+        },
+    )
+
+
+def _without_verdicts(table: pa.Table) -> pa.Table:
+    unknown = np.full(len(table), np.nan, dtype=np.float32)
+    return _replaced(
+        table,
+        {
+            "suggested_label": table["given_label"],
+            "verdict": pa.repeat("clean", len(table)),
+            "clean_probability": unknown,
+            "suggested_probability": unknown,
+        },
+    )
 
 
 def _judged_evaluation_rows(original: LabelTable) -> list[pa.Table]:
@@ -61,26 +100,22 @@ def _unjudged_rows(original: LabelTable, judged: list[pa.Table]) -> list[pa.Tabl
     judged_splits = {split for table in judged for split in table["split"].unique().to_pylist()}
     tables = []
     for split in SPLITS:
-        if split == "train" or split in judged_splits or not dataset.manifest.samples.get(split):
+        if split in judged_splits or not dataset.manifest.samples.get(split):
             continue
         samples = dataset.samples(split)
         labels = pa.array(dataset.manifest.classes).take(samples.label)
-        unknown = np.full(len(samples), np.nan, dtype=np.float32)
         table = pa.table(
-            {
-                "key": dataset.keys.take(samples.id),
-                "given_label": labels,
-                "suggested_label": labels,
-                "verdict": pa.repeat("clean", len(samples)),
-                "clean_probability": unknown,
-                "loss": unknown,
-                "sample_id": samples.id,
-            }
+            {"key": dataset.keys.take(samples.id), "given_label": labels, "sample_id": samples.id}
         )
         # Injected open-set noise holds some classes out of the run.
-        tables.append(_in_split(table.filter(pc.is_in(labels, pa.array(original.names))), split))
+        table = table.filter(pc.is_in(labels, pa.array(original.names)))
+        tables.append(_in_split(_without_verdicts(table), split))
     return tables
 
 
 def _in_split(table: pa.Table, split: str) -> pa.Table:
     return table.append_column("split", pa.repeat(split, len(table)))
+
+
+def _replaced(table: pa.Table, columns: dict[str, object]) -> pa.Table:
+    return pa.table({name: table[name] for name in table.column_names} | columns)

@@ -9,6 +9,7 @@ import torch
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.tables import read_parquet
 from winnow.trainer.audit.label_audit import NOT_JUDGED, TRAINING, Samples, audit_features
+from winnow.trainer.audit.noise_model import NONE
 from winnow.trainer.audit.verdicts import judge, verdict_columns
 from winnow.trainer.runs.folder import RunFolder, reading
 from winnow.trainer.runs.label_table import LabelTable
@@ -20,19 +21,26 @@ from winnow.trainer.training.kept_features import (
 
 
 def refit(run: RunFolder, decided: Mapping[str, str | None]) -> pa.Table:
-    """labels.parquet, judged anew. `decided` has a class for some keys, or None to leave one out."""
+    """labels.parquet, judged anew. `decided` has a class for some keys, or None for an image of none."""
     labels, ranks = LabelTable(run), Ranks.alone()
     found, classes = _kept_features(labels), labels.info.classes
     numbers = {name: number for number, name in enumerate(classes)}
     rows = labels.rows_of(list(decided))
     known, sets = np.full(len(labels), -1), np.where(found.present, TRAINING, NOT_JUDGED)
     known[rows] = [-1 if name is None else numbers[name] for name in decided.values()]
-    sets[rows[known[rows] < 0]] = NOT_JUDGED
+    # These teach nothing: an image may be dropped for its blur, and still look like its class.
+    dropped = rows[known[rows] < 0]
+    sets[dropped] = NOT_JUDGED
     # A reviewer's class for an unlabelled image is its label from now on.
     given = np.where(labels.unlabelled, known, labels.given)
     columns = (given, sets, _copy_groups(labels), known)
     samples = Samples(*(torch.tensor(column, device=ranks.device).long() for column in columns))
-    verdicts = judge(audit_features(found.features, samples, len(classes), ranks).posterior, given)
+    audit = audit_features(found.features, samples, len(classes), ranks)
+    if not audit.can_judge:
+        raise WinnowError("Even with your decisions, the features predict the labels no better than chance.")
+    audit.posterior.probabilities[dropped] = 0
+    audit.posterior.probabilities[dropped, NONE] = 1
+    verdicts = judge(audit.posterior, given)
     table = labels.table
     for name, column in verdict_columns(verdicts, table["given_label"], pa.array(classes)).items():
         table = table.set_column(table.column_names.index(name), name, [column])

@@ -8,7 +8,7 @@ from upath import UPath
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.storage import Location, exists, locate
-from winnow.trainer.commands.export.corrections import Apply, correct, log_account
+from winnow.trainer.commands.export.corrections import Apply, Corrections, account, correct
 from winnow.trainer.commands.export.destinations import publish, refuse_protected
 from winnow.trainer.commands.export.labels import evaluation_labels, training_labels, write_labels
 from winnow.trainer.commands.export.staging import Writer, staged
@@ -16,7 +16,7 @@ from winnow.trainer.runs.decision_files import new_decisions, read_decisions
 from winnow.trainer.runs.decisions import UNDECIDED, Decisions
 from winnow.trainer.runs.folder import WRITE_AGAIN, RunFolder
 from winnow.trainer.runs.label_table import LabelTable
-from winnow.trainer.runs.review_table import review_table
+from winnow.trainer.runs.review_table import ReviewTable
 
 log = logging.getLogger("winnow")
 
@@ -63,7 +63,11 @@ def export(
         raise WinnowError("--decisions and --apply change only the label table. Add --labels FILE.csv.")
     decisions_file = locate(decisions) if decisions else None
 
-    writers = _table_writers(folder, tables, decisions_file, apply) if tables else {}
+    writers: dict[UPath, Writer] = {}
+    if tables:
+        reviewed = ReviewTable(LabelTable(folder), summary)
+        corrections = _corrections(reviewed, decisions_file, apply)
+        writers |= _table_writers(reviewed, corrections, tables)
     if timm_folders or onnx_files:
         from winnow.trainer.commands.export.model import write_onnx, write_timm  # loads torch
 
@@ -72,23 +76,24 @@ def export(
     with staged(writers) as files:
         refuse_protected(files, folder, decisions_file)
         publish(files, own_folder, overwrite)
+    if tables:
+        log.info(account(reviewed, corrections))
     for target in writers:
         log.info("Wrote %s", target)
     return list(writers)
 
 
-def _table_writers(
-    run: RunFolder, targets: list[UPath], decisions_file: UPath | None, apply: Apply | None
-) -> dict[UPath, Writer]:
-    labels = review_table(LabelTable(run))
+def _corrections(labels: ReviewTable, decisions_file: UPath | None, apply: Apply | None) -> Corrections:
     decisions = Decisions(labels)
     if decisions_file:
         _add_file(decisions, decisions_file, labels)
     if unused := len(decisions.by_key) - (decisions.decided != UNDECIDED).sum():
         log.warning(f"Left out {unused:,} decision(s) on images or classes that the run no longer has.")
     apply = apply or ("reviewed" if decisions.by_key or decisions_file else "confident")
-    corrections = correct(labels, decisions.decided, apply)
-    log_account(labels, corrections, apply)
+    return correct(labels, decisions.decided, apply)
+
+
+def _table_writers(labels: LabelTable, corrections: Corrections, targets: list[UPath]) -> dict[UPath, Writer]:
     writers: dict[UPath, Writer] = dict.fromkeys(
         targets, partial(write_labels, training_labels(labels, corrections))
     )
@@ -98,7 +103,7 @@ def _table_writers(
     return writers
 
 
-def _add_file(decisions: Decisions, file: UPath, labels: LabelTable) -> None:
+def _add_file(decisions: Decisions, file: UPath, labels: ReviewTable) -> None:
     change = new_decisions(read_decisions(file, labels), decisions, file.name)
     try:
         decisions.decide(change, file.name)

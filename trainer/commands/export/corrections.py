@@ -1,6 +1,5 @@
 """Which decisions and suggestions an export applies, and the account that it gives of them."""
 
-import logging
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,17 +8,17 @@ from numpy.typing import NDArray
 
 from winnow.trainer.runs.decisions import UNDECIDED
 from winnow.trainer.runs.label_table import DROPPED, LabelTable
+from winnow.trainer.runs.review_table import ReviewTable
 
 Apply = Literal["reviewed", "confident", "all"]
 SURE_FROM = 0.9
 
-log = logging.getLogger("winnow")
-
 
 @dataclass(frozen=True)
 class Corrections:
-    """One entry for each row of the label table."""
+    """Each array has an entry for each row of the label table."""
 
+    apply: Apply
     label: NDArray[np.int32]
     by_reviewer: NDArray[np.bool_]
     by_winnow: NDArray[np.bool_]
@@ -37,31 +36,40 @@ def correct(labels: LabelTable, decided: NDArray[np.int32], apply: Apply) -> Cor
     if apply == "confident":
         by_winnow &= sure_suggestions(labels)
     label = np.select([by_reviewer, by_winnow], [decided, labels.proposed], labels.given)
-    return Corrections(label, by_reviewer, by_winnow)
+    return Corrections(apply, label, by_reviewer, by_winnow)
 
 
-def log_account(labels: LabelTable, corrections: Corrections, apply: Apply) -> None:
-    def count(rows: NDArray[np.bool_]) -> str:
-        return f"{(rows & labels.is_training).sum():,}"
+def account(labels: ReviewTable, corrections: Corrections) -> str:
+    def count(rows: NDArray[np.bool_], among: NDArray[np.bool_] = labels.is_training) -> str:
+        return f"{(rows & among).sum():,}"
+
+    def outcomes(among: NDArray[np.bool_]) -> str:
+        return f"{count(changed, among)} changed, {count(dropped, among)} dropped, {count(kept, among)} kept"
 
     by_reviewer, by_winnow = corrections.by_reviewer, corrections.by_winnow
     dropped, kept = corrections.label == DROPPED, corrections.label == labels.given
     changed = ~dropped & ~kept
     lines = [
-        f"Of {count(labels.is_training)} labels, {count(changed)} are changed "
-        f"and {count(dropped)} left blank (--apply {apply}).",
-        f"  By the reviewer: {count(changed & by_reviewer)} changed, {count(dropped & by_reviewer)} dropped, "
-        f"{count(kept & by_reviewer)} kept.",
-        f"  By Winnow, unreviewed: {count(changed & by_winnow)} changed, "
-        f"{count(dropped & by_winnow)} dropped.",
+        f"Of {count(labels.is_training)} training images, {count(changed)} get another label "
+        f"and {count(dropped)} are dropped (--apply {corrections.apply}).",
+        f"By the reviewer: {outcomes(by_reviewer & labels.is_training)}.",
+        f"By Winnow, unreviewed: {count(changed & by_winnow)} changed, {count(dropped & by_winnow)} dropped.",
     ]
     if labels.unlabelled.any():
         lines.append(
-            f"  Unlabelled images: {count(labels.unlabelled & changed)} of the changes; "
+            f"Unlabelled images: {count(labels.unlabelled & changed)} of the changes; "
             f"{count(labels.unlabelled & kept)} stay {labels.names[-1]!r}."
         )
-    waiting = labels.flagged & ~by_reviewer & ~by_winnow & labels.is_training
-    lines.append(f"  Flagged, unreviewed and left as given: {count(waiting)}.")
-    if waiting.any():
-        lines[-1] += f" Decide on them with: winnow review {labels.run.path}"
-    log.info("\n".join(lines))
+    waiting = labels.flagged & ~by_reviewer & ~by_winnow
+    if labels.can_judge:
+        lines.append(f"Flagged, unreviewed and left as given: {count(waiting)}.")
+    else:
+        lines.append("Winnow cannot tell which of these labels are wrong, so it suggests nothing.")
+    if (by_reviewer | waiting)[others := ~labels.is_training].any():
+        lines.append(
+            f"In the other splits, by the reviewer: {outcomes(by_reviewer & others)}. "
+            f"Flagged and unreviewed: {count(waiting, others)}."
+        )
+    if waiting.any() or not labels.can_judge:
+        lines.append(f"To decide on more: winnow review {labels.run.path}")
+    return "\n  ".join(lines)

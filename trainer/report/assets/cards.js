@@ -19,11 +19,12 @@ function describe(place, card) {
   const chance = (share) => (share === null ? "" : `, ${percent(share)}`);
   const isDrop = card.proposed === null;
   const hasSuggestion = card.proposed !== card.given;
+  const remark = card.givenChance === null ? "Not judged" : "No change";
   const split = card.split === "train" ? "" : ` (${card.split})`;
   part("given-title").textContent = `Given${split}${card.verdict === "unlabelled" ? "" : chance(card.givenChance)}`;
   part("given").textContent = card.given;
   part("suggested-title").textContent = `Suggested${hasSuggestion && !isDrop ? chance(card.proposedChance) : ""}`;
-  part("suggested").textContent = isDrop ? "No class: drop it" : hasSuggestion ? card.proposed : "No change";
+  part("suggested").textContent = isDrop ? "No class: drop it" : hasSuggestion ? card.proposed : remark;
   part("suggested").classList.toggle("remark", isDrop || !hasSuggestion);
   part("key").textContent = card.key;
   part("choices [value=accept]").disabled = !hasSuggestion;

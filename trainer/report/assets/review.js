@@ -19,7 +19,7 @@ function spareCopies(cards) {
   const groups = Map.groupBy(cards.filter((card) => outcome(card) !== "dropped"), (card) => card.copies.group);
   return [...groups.values()].flatMap((members) => {
     const training = members.filter((card) => card.split === "train");
-    const merit = (card) => (card.decision ? 2 : (card.givenChance ?? 0));
+    const merit = (card) => (card.decision ? 2 : card.verdict === "unlabelled" ? -1 : (card.givenChance ?? 0));
     return training.length < members.length ? training : training.sort((a, b) => merit(b) - merit(a)).slice(1);
   });
 }
@@ -29,7 +29,10 @@ function showStatus({ changed, kept, dropped, waiting, remaining, canUndo, canRe
   byId("undo").disabled = !canUndo;
   byId("redo").disabled = !canRedo;
   const range = ({ low, high }, format) => `95% interval ${format(low)} to ${format(high)}`;
-  const sentences = [`${number(waiting)} flagged training ${waiting === 1 ? "image waits" : "images wait"} for a decision.`];
+  const queue = `${number(waiting)} flagged training ${waiting === 1 ? "image waits" : "images wait"} for a decision.`;
+  const sentences = page.canJudge ? [queue] : [];
+  // The page has one estimate of the noise, and the check's is the better one.
+  if (page.canJudge) byId("noise").textContent = check?.rate ? percent(check.rate.rate) : byId("noise").dataset.own;
   if (check?.rate) {
     sentences.push(
       `By your ${number(check.answers)} answers to the guided check, ${percent(check.rate.rate)} of the given labels`,
@@ -39,9 +42,10 @@ function showStatus({ changed, kept, dropped, waiting, remaining, canUndo, canRe
   } else if (page.canJudge) {
     sentences.push(`By Winnow's own estimate, about ${number(remaining)} errors remain.`);
   }
-  if (check && !waiting) sentences.push("The filter “Not flagged” goes on with the next most suspect.");
+  if (check && page.canJudge && !waiting) sentences.push("The filter “Not flagged” goes on with the next most suspect.");
   byId("remaining").textContent = sentences.join(" ");
   if (!check) return;
+  byId("refit")?.toggleAttribute("disabled", !(changed + kept + dropped));
   byId("check").hidden = check.answers === check.next;
   const left = `${number(check.next - check.answers)}${check.answers ? " more" : ""}`;
   byId("check").textContent = `Guided check: ${left} answers`;
