@@ -28,7 +28,10 @@ def parse_parquet(content: bytes, columns: list[str] | None = None) -> pa.Table:
     """Raises `pa.ArrowInvalid` if `write_parquet` wrote the file and any bit of it has changed since."""
     if (at := _checksum_at(content)) and content[at : at + len(_BLANK)] != _checksum(content, at):
         raise pa.ArrowInvalid("its checksum is wrong")
-    return pq.ParquetFile(pa.BufferReader(content)).read(columns)
+    try:
+        return pq.ParquetFile(pa.BufferReader(content)).read(columns)
+    except OSError as error:  # how Arrow reports some damage, which would pass for a failing disk
+        raise pa.ArrowInvalid(str(error)) from error
 
 
 def write_parquet(path: UPath, table: pa.Table) -> None:
@@ -90,6 +93,6 @@ def unescape_cell(text: str) -> str:
 def write_csv(path: UPath, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(header)
+    writer.writerow(map(escape_cell, header))
     writer.writerows([escape_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
     write_file(path, text.getvalue().encode(errors="backslashreplace"))

@@ -5,6 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from winnow.data_pipelines.loading.noise import NoiseKind
+from winnow.data_pipelines.sources.base import LabelsFrom
+
+OWN_MODEL = "own:"  # how `model.name` starts if the model is a user's own module
+SOURCE_OPTIONS = ("images", "label_column", "split_column", "labels_from", "allow_losses")  # of `data`
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
@@ -55,6 +59,16 @@ class DataSettings(Section):
     """A packed data set, or a source to pack on first use (`--data`)."""
     layout: str | None = None
     """What a recipe expects at `path`; shown when nothing is there."""
+    images: str | None = None
+    """Where a table's images are (`--images`)."""
+    label_column: str | None = None
+    """The source's column or JSON field that holds the label (`--label-column`)."""
+    split_column: str | None = None
+    """Its column that holds the split; blank for none (`--split-column`)."""
+    labels_from: LabelsFrom | None = None
+    """Where a folder's labels are (`--labels-from`)."""
+    allow_losses: bool = False
+    """Pack the source though a class loses most of its images (`--allow-losses`)."""
     labels: str | None = None
     """A table that replaces training labels by key (`--labels`). A blank label drops the image."""
     unlabelled: str | None = None
@@ -201,6 +215,7 @@ _OPERATIONAL = (
     "audit.features_from",
     "data.path",
     "data.layout",
+    *(f"data.{name}" for name in SOURCE_OPTIONS),
     "data.labels",
     "data.decoder",
     "data.workers",

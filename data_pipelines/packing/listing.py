@@ -129,7 +129,7 @@ def no_images_error(source: Source, split: Split, rejected: list[tuple[str, str]
     if reason.startswith("file not found"):
         example += " Say where the images are with --images DIR."
     elif reason == "not in a class folder":
-        example += " If the labels are in the files' names, as in cat.1.jpg, pack with --labels-from names."
+        example += " If the labels are in the files' names, as in cat.1.jpg, add --labels-from names."
     return WinnowError(f"{source.name} has no usable labelled images for '{split}'.{example} {EXPECTED}")
 
 

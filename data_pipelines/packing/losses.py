@@ -53,5 +53,5 @@ def refuse_copied_folder(source: str, classes: list[str], labels: np.ndarray, di
         name = classes[len(classes) - 1 - copies[::-1].argmax()]  # of equals, "cat - Copy" comes after "cat"
         raise WinnowError(
             f"{source}: {name}/ holds a copy of its siblings ({copies.max():,.0f} of its images are in other "
-            f"folders too). Move {name}/ away. If it is a class, pack with --labels-from folders."
+            f"folders too). Move {name}/ away. If it is a class, add --labels-from folders."
         )

@@ -342,7 +342,7 @@ def _report(
     log.info("Packed %s images of %d classes: %s", sizes, len(manifest.classes), some_of(manifest.classes))
     if unlabelled:
         log.info(
-            "The %s images labelled '%s' count as unlabelled. If that is a class, pack with --unlabelled ''.",
+            "The %s images labelled '%s' count as unlabelled. If that is a class, add --unlabelled ''.",
             *(f"{unlabelled:,}", manifest.unlabelled),
         )
     if manifest.pixel_scale:

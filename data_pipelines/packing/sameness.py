@@ -25,7 +25,7 @@ class SourceChanged(WinnowError):
             f"{folder.path} was packed from another source or with other options, or {source} has changed "
             f"since{difference}. Nothing was overwritten."
         )
-        super().__init__(f"{self.cause} Pack into a new folder, or delete {folder.path} first.")
+        super().__init__(f"{self.cause} Choose another --out, or delete {folder.path} first.")
 
 
 def require_made_from(

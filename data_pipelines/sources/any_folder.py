@@ -17,7 +17,7 @@ from winnow.data_pipelines.sources.columns import Header
 from winnow.data_pipelines.sources.doubts import doubt_about
 from winnow.data_pipelines.sources.label_files import LabelFiles
 
-_INSIST = "If the folders are the classes, pack with --labels-from folders."
+_INSIST = "If the folders are the classes, add --labels-from folders."
 _TEXT_SEARCHED = 1 << 20
 
 
@@ -155,7 +155,7 @@ def _agreeing(
     how = (
         f"give {each.file} as the source"
         if each.file and len(found.tables) == 1
-        else "pack with --labels-from files"
+        else "add --labels-from files"
     )
     raise Header(each.sheet).error(
         f"it {seen}, which does not fit the folders {some_of(sorted(set(classes.values())))}",

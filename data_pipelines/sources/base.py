@@ -103,9 +103,6 @@ class Hints:
     as_released: bool = False  # infer no more than 0.1.0 did
 
 
-Columns = Hints
-
-
 def named_split(name: str) -> Split | None:
     """The one split that a file's or a folder's name speaks of, as in seg_train or testImages."""
     splits = {SPLIT_NAMES.get(word.lower()) for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)} - {

@@ -148,8 +148,8 @@ class Header:
         for at in filter(self.looks_like_splits, columns):
             raise self.error(
                 f"the column '{self.names[at]}' seems to give each image's split",
-                f"If it does, name it `split` or pack with --split-column '{self.names[at]}'. "
-                "To train on every row, pack with --split-column ''.",
+                f"If it does, name it `split` or add --split-column '{self.names[at]}'. "
+                "To train on every row, add --split-column ''.",
             )
         return None
 
@@ -184,7 +184,7 @@ class Header:
             "it is not clear which column is the label" if candidates else "there is no label column",
             "For a run's corrected labels, use the table that `winnow export` writes."
             if "suggestedlabel" in self._plain
-            else "Name it `label` and rename any rival, or choose it with `winnow pack --label-column`.",
+            else "Name it `label` and rename any rival, or choose it with --label-column.",
         )
 
     def class_columns(self, candidates: list[int]) -> list[int]:

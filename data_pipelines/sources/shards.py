@@ -193,8 +193,7 @@ def _label_and_truth(place: str, members: dict[str, bytes], hints: Hints) -> tup
     usual = [name for name in fields if name in LABEL_NAMES]
     if len(usual) > 1:
         raise WinnowError(
-            f"{place}: the label could be any of {', '.join(usual)}. "
-            "Choose with `winnow pack --label-column`."
+            f"{place}: the label could be any of {', '.join(usual)}. Choose with --label-column."
         )
     return _text(fields[usual[0]]) if usual else "", truth
 

@@ -106,7 +106,7 @@ def _guess(header: Header, roles: Roles, hints: Hints) -> str:
     if hints.role == "train" and header.holds_ids(roles.label[0]):
         raise header.error(
             f"'{name}' was taken for the label, but nearly all its values differ",
-            "Add a `label` column, or insist with `winnow pack --label-column`.",
+            "Add a `label` column, or insist with --label-column.",
         )
     return f"The labels of {header.sheet.name} are taken from its column '{name}'."
 

@@ -7,11 +7,12 @@ example:
 import argparse
 
 from winnow.trainer.cli.process import tune_process
-from winnow.trainer.cli.settings import add_run_arguments
+from winnow.trainer.cli.settings import add_run_arguments, add_source_options, source_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
+    add_source_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -24,4 +25,5 @@ def run(arguments: argparse.Namespace) -> None:
         labels=arguments.labels,
         unlabelled=arguments.unlabelled,
         settings=dict(arguments.settings),
+        **source_options(arguments),
     )

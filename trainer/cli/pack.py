@@ -9,10 +9,9 @@ examples:
 import argparse
 from typing import Any
 
-from winnow.trainer.cli.settings import add_unlabelled
+from winnow.trainer.cli.settings import add_source_options, add_unlabelled, source_options
 
-_SOURCE_OPTIONS = ("images", "label_column", "split_column", "labels_from", "allow_losses")
-_OPTIONS = ("test", "val", "trusted", "truth_column", "short_side", "workers", *_SOURCE_OPTIONS)
+_OPTIONS = ("test", "val", "trusted", "truth_column", "short_side", "workers")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,28 +44,9 @@ def add_pack_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workers", type=int, metavar="N", help="threads (default: one a core, up to 16)")
 
 
-def add_source_options(parser: argparse.ArgumentParser) -> None:
-    """How to read a source, for every command that takes one."""
-    parser.add_argument("--images", metavar="DIR", help="where a table's images are")
-    parser.add_argument(
-        "--label-column", metavar="NAME", help="the column or JSON field that holds the label"
-    )
-    parser.add_argument("--split-column", metavar="NAME", help="the column that holds the split; '' for none")
-    parser.add_argument(
-        "--labels-from",
-        choices=("folders", "files", "names"),
-        help="where a folder's labels are: its subfolders' names, its label files, or its images' names",
-    )
-    parser.add_argument(
-        "--allow-losses",
-        action="store_const",
-        const=True,
-        help="go on though a class loses most of its images",
-    )
-
-
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+    own = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+    return own | source_options(arguments)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+from typing import Any
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,32 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
         help="change a setting, for example model.name=resnet50; may be repeated",
     )
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # from deepspeed, which sets LOCAL_RANK too
+
+
+def add_source_options(parser: argparse.ArgumentParser) -> None:
+    """How to read a source, for every command that takes one."""
+    parser.add_argument("--images", metavar="DIR", help="where a table's images are")
+    parser.add_argument(
+        "--label-column", metavar="NAME", help="the column or JSON field that holds the label"
+    )
+    parser.add_argument("--split-column", metavar="NAME", help="the column that holds the split; '' for none")
+    parser.add_argument(
+        "--labels-from",
+        choices=("folders", "files", "names"),
+        help="where a folder's labels are: its subfolders' names, its label files, or its images' names",
+    )
+    parser.add_argument(
+        "--allow-losses",
+        action="store_const",
+        const=True,
+        help="go on though a class loses most of its images",
+    )
+
+
+def source_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those of `add_source_options` that were given."""
+    names = ("images", "label_column", "split_column", "labels_from", "allow_losses")
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
 def add_unlabelled(parser: argparse.ArgumentParser) -> None:

@@ -9,11 +9,12 @@ import argparse
 from typing import Any
 
 from winnow.trainer.cli.process import tune_process
-from winnow.trainer.cli.settings import add_run_arguments
+from winnow.trainer.cli.settings import add_run_arguments, add_source_options, source_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe_arguments(parser)
+    add_source_options(parser)
     parser.add_argument(
         "--check", action="store_true", help="check the recipe and its paths, and do not train"
     )
@@ -39,21 +40,18 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         arguments.labels,
         arguments.method,
         arguments.unlabelled,
+        **source_options(arguments),
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
     import winnow.trainer.runtime.stopping  # noqa: F401 (notes the launcher, which could die during the slow imports)
     from winnow.trainer.commands.train import train
-    from winnow.trainer.recipes.loading import load_recipe
-    from winnow.trainer.runs.folder import RunFolder
-    from winnow.trainer.training.data import check_inputs
-    from winnow.trainer.training.job import check_places
+    from winnow.trainer.recipes.loading import load_request
+    from winnow.trainer.training.job import check_request
 
     if arguments.check:
-        recipe = load_recipe(arguments.config, given_settings(arguments))
-        check_places(recipe)
-        check_inputs(recipe.data, RunFolder(str(recipe.out)))
+        check_request(load_request(arguments.config, given_settings(arguments)))
         print("The recipe is valid.")
     else:
         tune_process()

@@ -112,7 +112,8 @@ def k8s(
     recipe = load_recipe(config, settings)
     if recipe.data.path is None or recipe.out is None:
         raise WinnowError("Name the data and the run folder, for example: --data packed/ --out runs/first")
-    inputs = [recipe.data.path, recipe.data.labels, recipe.model.weights, recipe.audit.weights]
+    inputs = [recipe.data.path, recipe.data.images, recipe.data.labels]
+    inputs += [recipe.model.weights, recipe.audit.weights]
     ranks = max(1, gpus)
     trainer = pod("", recipe.out, inputs, gpus, ranks * CORES_PER_GPU, ranks * _GIB_PER_GPU)
     arguments = _recipe_arguments(config, settings, recipe)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Literal, get_args
 
 import numpy as np
+from torch import nn
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.index import Dataset, Split, is_packed
@@ -46,11 +47,12 @@ def evaluate(
     split_column: str | None = None,
     labels_from: LabelsFrom | None = None,
     unlabelled: str | None = None,
+    model: nn.Module | None = None,
 ) -> Evaluation:
     """Measure a run's model, and write evaluation.json and evaluation.html into the folder `out`.
 
     Of a source with splits, `split` is measured: by default the first of test, val, trusted and train.
-    The other options are those of `pack`.
+    `model` is as for `predict`. The other options are those of `pack`.
     """
     if labels_from not in (None, *get_args(LabelsFrom)):
         raise WinnowError(f"--labels-from is one of {', '.join(get_args(LabelsFrom))}.")
@@ -66,7 +68,7 @@ def evaluate(
         )
         measured, inputs.entries = _one_split(inputs.name, _in_our_spelling(inputs, info, unlabelled), split)
         _require_shared_class(inputs, info)
-        ranking = Classifier(folder).rank(inputs, TOP_K)
+        ranking = Classifier(folder, model).rank(inputs, TOP_K)
         if not ranking.entries:
             raise nothing_usable(inputs.name, "labelled image", ranking.left_out)
         keys, labels = [entry.key for entry in ranking.entries], [entry.label for entry in ranking.entries]

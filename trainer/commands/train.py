@@ -5,12 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from torch import nn
 
+from winnow.data_pipelines.index import Dataset
+from winnow.data_pipelines.sources.base import LabelsFrom
+from winnow.data_pipelines.sources.detect import Data, is_location
 from winnow.data_pipelines.storage import Location
 from winnow.trainer.config import resolved
 from winnow.trainer.methods import build_method
 from winnow.trainer.models.weights import save_delivered_model
 from winnow.trainer.recipes.loading import load_request, named_settings
+from winnow.trainer.recipes.supplied import with_held_data, with_own_model
 from winnow.trainer.runs.folder import RunFolder, Summary
 from winnow.trainer.training.duplicates import Duplicates
 from winnow.trainer.training.job import Job, run_job
@@ -23,17 +28,46 @@ log = logging.getLogger("winnow")
 
 
 def train(
-    data: Location | None = None,
+    data: Data = None,
     out: Location | None = None,
     *,
     config: Location | None = None,
     method: str | None = None,
+    model: nn.Module | None = None,
     labels: Location | None = None,
     unlabelled: str | None = None,
+    images: Location | None = None,
+    label_column: str | None = None,
+    split_column: str | None = None,
+    labels_from: LabelsFrom | None = None,
+    allow_losses: bool | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Summary | None:
-    """Train, or resume, and audit the labels. Under a launcher, only rank 0 gets the summary."""
-    request = load_request(config, named_settings(settings, data, out, labels, method, unlabelled))
+    """Train, or resume, and audit the labels. Under a launcher, only rank 0 gets the summary.
+
+    `data` is a packed data set, or whatever `pack` takes; `unlabelled` to `allow_losses` are as for `pack`.
+    `model` takes the place of a timm model, and ends up with the delivered weights.
+    """
+    data = data.folder if isinstance(data, Dataset) else data
+    place = data if is_location(data) else None
+    named = named_settings(
+        settings,
+        place,
+        out,
+        labels,
+        method,
+        unlabelled,
+        images=images,
+        label_column=label_column,
+        split_column=split_column,
+        labels_from=labels_from,
+        allow_losses=allow_losses,
+    )
+    request = load_request(config, named)
+    if place is None and data is not None:
+        request = with_held_data(request, data)
+    if model is not None:
+        request = with_own_model(request, model)
     return run_job(request, audit_only if request.recipe.audit_only else _train, _write_report)
 
 

@@ -10,6 +10,8 @@ from typing import Any, Self
 import huggingface_hub.constants
 import timm
 import torch
+import torch.nn.functional as F
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.models import group_parameters
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -31,14 +33,14 @@ class Network(nn.Module):
     def __init__(self, model: Any, frozen_stages: int = 0) -> None:
         super().__init__()
         self.model = model
-        for name in ("mean", "std"):
-            statistic = 255 * torch.tensor(model.pretrained_cfg[name]).view(1, 3, 1, 1)
-            self.register_buffer(name, statistic, persistent=False)
-        stages: Any = group_parameters(model, model.group_matcher(coarse=True), return_values=True)
-        for stage in sorted(stages)[:frozen_stages]:
-            for parameter in stages[stage]:
-                parameter.requires_grad = False
-        self.classifier.requires_grad_(True)
+        for name, values in zip(("mean", "std"), normalisation(model), strict=True):
+            self.register_buffer(name, 255 * torch.tensor(values).view(1, 3, 1, 1), persistent=False)
+        if frozen_stages:
+            stages: Any = group_parameters(model, model.group_matcher(coarse=True), return_values=True)
+            for stage in sorted(stages)[:frozen_stages]:
+                for parameter in stages[stage]:
+                    parameter.requires_grad = False
+            self.classifier.requires_grad_(True)
         self._frozen_norms = [
             module
             for module in model.modules()
@@ -59,12 +61,20 @@ class Network(nn.Module):
             module.eval()  # a frozen stage keeps its BatchNorm statistics too
         return self
 
+    def features(self, normalised: Tensor) -> Tensor:
+        return self.model.forward_head(self.model.forward_features(normalised), pre_logits=True)
+
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        maps = self.model.forward_features((images - self.mean) / self.std)
-        features = self.model.forward_head(maps, pre_logits=True).float()
+        features = self.features((images - self.mean) / self.std).float()
         # bf16 logits are too coarse to rank samples by their loss.
         with torch.autocast(images.device.type, enabled=False):
-            return features, self.classifier(features)
+            return features, F.linear(features, self.classifier.weight, self.classifier.bias)
+
+
+def normalisation(model: nn.Module) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and deviation of the pixels that a model expects: timm's record of them, or ImageNet's."""
+    published = getattr(model, "pretrained_cfg", {})
+    return published.get("mean", IMAGENET_DEFAULT_MEAN), published.get("std", IMAGENET_DEFAULT_STD)
 
 
 def check_model_name(name: str, key: str) -> None:

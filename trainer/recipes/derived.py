@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import timm
 import torch
+from timm.layers import to_2tuple
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from winnow.data_pipelines.index import Samples
@@ -22,7 +24,9 @@ _REFERENCE_BATCH = 64
 _STEPS_AN_EPOCH = 40  # fewer would leave a small set too few updates
 
 
-def derive_settings(recipe: Recipe, train: Samples, ranks: Ranks) -> dict[str, Any]:
+def derive_settings(
+    recipe: Recipe, train: Samples, ranks: Ranks, own_model: nn.Module | None = None
+) -> dict[str, Any]:
     given = flatten(recipe)
     derived: dict[str, Any] = {}
 
@@ -39,10 +43,13 @@ def derive_settings(recipe: Recipe, train: Samples, ranks: Ranks) -> dict[str, A
         wanted = recipe.audit.image_size or _AUDIT_SIZE
     else:
         name, wanted = choose("model.name", to_train), _training_size(train, ranks)
-    model = _unbuilt(name)
+    model = unbuilt(name) if own_model is None else own_model
+    if own_model is not None and (published := getattr(model, "pretrained_cfg", {})).get("fixed_input_size"):
+        wanted = published["input_size"][-1]  # it is built already
     size = choose("data.image_size", _nearest_size(model, wanted))
     sizes = [recipe.data.start_size, size] if recipe.data.start_size else [size]
-    check_image_sizes(name, sizes, "data.image_size or data.start_size")
+    if own_model is None:
+        check_image_sizes(name, sizes, "data.image_size or data.start_size")
 
     has_probe = choose(
         "audit.probe", bool(recipe.audit_only or pretrained or recipe.audit.model or recipe.audit.weights)
@@ -52,7 +59,7 @@ def derive_settings(recipe: Recipe, train: Samples, ranks: Ranks) -> dict[str, A
         is_own = recipe.audit_only or (recipe.model.weights and not recipe.audit.weights)
         backbone = choose("audit.model", name if is_own else _AUDIT_BACKBONE)
         seen = choose(
-            "audit.image_size", size if backbone == name else _nearest_size(_unbuilt(backbone), _AUDIT_SIZE)
+            "audit.image_size", size if backbone == name else _nearest_size(unbuilt(backbone), _AUDIT_SIZE)
         )
         if (backbone, seen) != (name, size):
             check_image_sizes(backbone, [seen], "audit.image_size")
@@ -87,7 +94,7 @@ def _epochs(samples: int) -> int:
     return 12 if samples < 200_000 else 8
 
 
-def _unbuilt(name: str) -> Any:
+def unbuilt(name: str) -> Any:
     with torch.device("meta"):
         return timm.create_model(name)
 
@@ -99,6 +106,6 @@ def _training_size(train: Samples, ranks: Ranks) -> int:
 
 
 def _nearest_size(model: Any, wanted: int) -> int:
-    wanted = max(wanted, model.pretrained_cfg.get("min_input_size", (0,))[-1])
-    stride = getattr(getattr(model, "patch_embed", None), "patch_size", (32,))[0]
+    wanted = max(wanted, getattr(model, "pretrained_cfg", {}).get("min_input_size", (0,))[-1])
+    stride = to_2tuple(getattr(getattr(model, "patch_embed", None), "patch_size", 32))[0]
     return max(1, round(wanted / stride)) * stride

@@ -11,16 +11,20 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError, create_model
 from pydantic_core import ErrorDetails
+from torch import nn
 
 from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.sources.detect import Data, is_location
 from winnow.data_pipelines.storage import Location
-from winnow.trainer.config import Recipe
+from winnow.trainer.config import OWN_MODEL, Recipe
 from winnow.trainer.methods import method_class, method_sections
 from winnow.trainer.models.network import check_model_name
 from winnow.trainer.recipes.deepspeed_section import check_deepspeed_section
 
 SHIPPED = Path(str(files(__package__))).resolve()
 _MAX_DEPTH = 64  # of a recipe's sections, and of recipes that extend recipes
+# Only a run's config.json spells out all of these.
+_WRITTEN_IN_FULL = {"audit_only", "scoring_pass", "test_every", "noise", "checkpoint", "metrics", "runtime"}
 
 
 class Request(NamedTuple):
@@ -29,11 +33,15 @@ class Request(NamedTuple):
     recipe: Recipe
     given: set[str]  # the keys that the command or the user's own recipe files set
     shipped: list[str]  # the shipped recipes that those name
+    written: set[str]  # of `given`, those that someone wrote; a run's config.json sets every key
+    held_data: Data = None  # in memory, in place of `data.path`
+    own_model: nn.Module | None = None
 
 
 class _File(NamedTuple):
     content: dict[str, Any]
     own: dict[str, Any]  # the part of it that comes from no shipped recipe
+    written: dict[str, Any]  # the part of that which comes from no run's config.json
     shipped: list[str]
 
 
@@ -49,7 +57,7 @@ def load_recipe(config: Location | None = None, settings: Mapping[str, Any] | No
 
 def load_request(config: Location | None = None, settings: Mapping[str, Any] | None = None) -> Request:
     """`settings` overrides the file by dotted keys. A string is read as JSON unless its setting is text."""
-    content, own, shipped = _read(str(config), Path(), (), {}) if config else _File({}, {}, [])
+    content, own, written, shipped = _read(str(config), Path(), (), {}) if config else _File({}, {}, {}, [])
     model = recipe_class()
     text_keys = {key for key, kind in setting_types(model) if kind in (str, str | None)}
     for key, value in (settings or {}).items():
@@ -57,7 +65,7 @@ def load_request(config: Location | None = None, settings: Mapping[str, Any] | N
             value = _json_or_text(value)
         if key.count(".") > _MAX_DEPTH or _is_deeper(value, _MAX_DEPTH):
             raise _too_deep(f"The setting {key:.60}")
-        content, own = (_merge(each, nested(key, value)) for each in (content, own))
+        content, own, written = (_merge(each, nested(key, value)) for each in (content, own, written))
     try:
         recipe = model.model_validate(content)
     except ValidationError as error:
@@ -65,13 +73,16 @@ def load_request(config: Location | None = None, settings: Mapping[str, Any] | N
     method_class(recipe.method)
     check_deepspeed_section(recipe.deepspeed)
     for key, name in (("model.name", recipe.model.name), ("audit.model", recipe.audit.model)):
-        if name:
+        if name and not (key == "model.name" and name.startswith(OWN_MODEL)):
             check_model_name(name, key)
     if recipe.audit_only and recipe.audit.probe is False:
         raise WinnowError("An audit has no evidence but its probe's. Leave out audit.probe=false.")
     # Choosing a command or a recipe is choosing between an audit and training, and the method.
     implied = {"audit_only", *(["method"] if shipped else [])}
-    return Request(recipe, {key for key, _ in setting_types(model) if _holds(own, key)} | implied, shipped)
+    given, by_hand = (
+        {key for key, _ in setting_types(model) if _holds(each, key)} for each in (own, written)
+    )
+    return Request(recipe, given | implied, shipped, by_hand)
 
 
 def named_settings(
@@ -81,14 +92,19 @@ def named_settings(
     labels: Location | None,
     method: str | None,
     unlabelled: str | None,
+    **source_options: Location | bool | None,
 ) -> dict[str, Any]:
     """`settings`, with those that have a flag of their own."""
+    for name, place in (("out", out), ("labels", labels), ("images", source_options.get("images"))):
+        if place is not None and not is_location(place):
+            raise WinnowError(f"{name} is a {type(place).__name__}, where a path is needed.")
     named = {
         "data.path": data,
         "out": out,
         "data.labels": labels,
         "method": method,
         "data.unlabelled": unlabelled,
+        **{f"data.{name}": value for name, value in source_options.items()},
     }
     return {**(settings or {}), **{key: str(value) for key, value in named.items() if value is not None}}
 
@@ -162,9 +178,11 @@ def _parse(path: Path, extended_by: tuple[Path, ...], done: dict[Path, _File]) -
     parts = [_read(str(parent), path.parent, (*extended_by, path), done) for parent in names]
     whole = reduce(_merge, [*(part.content for part in parts), content])
     if path.parent == SHIPPED:
-        return _File(whole, {}, [path.name])
+        return _File(whole, {}, {}, [path.name])
     own = reduce(_merge, [*(part.own for part in parts), content])
-    return _File(whole, own, list(dict.fromkeys(name for part in parts for name in part.shipped)))
+    by_hand = {} if content.keys() >= _WRITTEN_IN_FULL else content
+    written = reduce(_merge, [*(part.written for part in parts), by_hand])
+    return _File(whole, own, written, list(dict.fromkeys(name for part in parts for name in part.shipped)))
 
 
 def _is_deeper(value: Any, depth: int) -> bool:

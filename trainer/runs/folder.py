@@ -12,7 +12,7 @@ from upath import UPath
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.pixel_scale import PixelScale
-from winnow.data_pipelines.storage import Location, exists, locate, read_file, write_file
+from winnow.data_pipelines.storage import Location, exists, list_names, locate, read_file, write_file
 
 FORMAT_VERSION = 1
 # While summary.json is there, the same command only says that the run has finished.
@@ -30,7 +30,7 @@ class RunInfo(BaseModel):
     dataset: str  # where the packed data set was when the run last started
     data_fingerprint: str
     classes: list[str]
-    model_name: str  # a timm name
+    model_name: str  # a timm name, or OWN_MODEL and the name of a user's module
     image_size: int
     crop_share: float  # evaluation takes this central share of an image's short side
     short_side: int | None = None  # that the images were shrunk to, if any were
@@ -126,7 +126,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.packed_data = self.path / "dataset"
-        # A plain timm state dict. An audit has none.
+        # A plain state dict. An audit has none.
         self.model = self.path / "model.safetensors"
         # docs/audit.md lists the columns of these three.
         self.labels = self.path / "labels.parquet"
@@ -137,6 +137,10 @@ class RunFolder:
         self.features = self.path / "features.safetensors"
         self.report = self.path / "report.html"
         self.summary = self.path / "summary.json"  # written last: it marks success
+
+    def has_results(self) -> bool:
+        """A start that failed before its first checkpoint holds nothing that other settings could spoil."""
+        return bool(list_names(self.checkpoints)) or any(map(exists, (self.summary, self.model, self.labels)))
 
     def read_info(self) -> RunInfo:
         if not exists(self.info):

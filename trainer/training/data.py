@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.errors import StorageError, WinnowError
 from winnow.data_pipelines.index import (
     SPLITS,
     TRUTH_UNKNOWN,
@@ -23,12 +23,13 @@ from winnow.data_pipelines.index import (
 from winnow.data_pipelines.loading.reader import ShardReader
 from winnow.data_pipelines.loading.views import short_side_for
 from winnow.data_pipelines.packing.pack import pack
-from winnow.data_pipelines.sources.base import Columns
-from winnow.data_pipelines.sources.detect import open_source
+from winnow.data_pipelines.packing.sameness import SourceChanged
+from winnow.data_pipelines.sources.base import Hints
+from winnow.data_pipelines.sources.detect import Data, images_folder, open_source
 from winnow.data_pipelines.sources.folders import holds_images_at_any_depth
 from winnow.data_pipelines.sources.table import read_labels
 from winnow.data_pipelines.storage import exists, is_local, locate
-from winnow.trainer.config import DataSettings, Recipe
+from winnow.trainer.config import SOURCE_OPTIONS, DataSettings, Recipe
 from winnow.trainer.runs.folder import RunFolder
 from winnow.trainer.training.relabelling import inject_noise, relabel, without_class
 
@@ -86,7 +87,10 @@ def check_inputs(settings: DataSettings, run: RunFolder) -> None:
     source = str(settings.path)
     _refuse_run_among_images(source, run)
     if not is_packed(source):
-        open_source(source, Columns())
+        images = images_folder(settings.images)
+        open_source(
+            source, Hints(settings.label_column, None, settings.split_column, images, settings.labels_from)
+        )
     if settings.labels:
         read_labels(settings.labels)
 
@@ -119,6 +123,11 @@ def load_data(dataset: Dataset, recipe: Recipe) -> RunData:
     classes, unlabelled_name = dataset.manifest.classes, dataset.manifest.unlabelled
     if recipe.data.labels:
         splits["train"] = relabel(splits["train"], dataset, recipe.data.labels)
+    if recipe.data.unlabelled == "" and unlabelled_name:
+        raise WinnowError(
+            f"{dataset.folder} was packed with {unlabelled_name!r} as no label. "
+            "To make that a class, give its source as --data, with a new --out."
+        )
     if recipe.data.unlabelled:
         unlabelled_name, classes, splits = without_class(recipe.data.unlabelled, dataset.manifest, splits)
     unlabelled = splits["train"][splits["train"].label == UNLABELLED]
@@ -136,16 +145,13 @@ def load_data(dataset: Dataset, recipe: Recipe) -> RunData:
     return RunData(dataset, classes, blind, splits["train"].truth, unlabelled, unlabelled_name)
 
 
-def open_or_pack(recipe: Recipe, run: RunFolder) -> Dataset:
+def open_or_pack(recipe: Recipe, run: RunFolder, held_data: Data = None) -> Dataset:
     settings, source = recipe.data, str(recipe.data.path)
     _refuse_run_among_images(source, run)
-    if is_packed(source):
-        dataset = Dataset(source)
+    if held_data is not None:
+        dataset = _pack_into_run(held_data, recipe, run)
     else:
-        short_side = max(
-            short_side_for(settings.image_size or 0, settings.crop_share), recipe.audit.image_size or 0
-        )
-        dataset = pack(source, run.packed_data, short_side=short_side)
+        dataset = Dataset(source) if is_packed(source) else _pack_into_run(source, recipe, run)
     stored = dataset.manifest.short_side
     for key, size in (("data", settings.image_size), ("audit", recipe.audit.image_size)):
         if stored and size and size > stored:
@@ -154,3 +160,25 @@ def open_or_pack(recipe: Recipe, run: RunFolder) -> Dataset:
                 f"Pack it again with --short-side {math.ceil(size / settings.crop_share)}."
             )
     return dataset
+
+
+def _pack_into_run(source: Data, recipe: Recipe, run: RunFolder) -> Dataset:
+    settings, packed = recipe.data, run.packed_data
+    short_side = max(
+        short_side_for(settings.image_size or 0, settings.crop_share), recipe.audit.image_size or 0
+    )
+    options = {name: getattr(settings, name) for name in (*SOURCE_OPTIONS, "unlabelled")}
+    try:
+        return pack(source, packed, short_side=short_side, **options)
+    except StorageError:
+        raise
+    except WinnowError as error:
+        if not (run.has_results() and is_packed(packed)):
+            raise
+        # The run's checkpoints fit only this copy, so it must not be deleted.
+        Dataset(packed)
+        raise WinnowError(
+            f"{error.cause if isinstance(error, SourceChanged) else error}\n"
+            f"To go on with the images that the run began with, use --data {packed}. "
+            "To start anew, choose another --out."
+        ) from error

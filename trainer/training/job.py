@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from threading import Event
 
 import torch
+from torch import nn
 
 from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.index import is_packed
 from winnow.data_pipelines.loading.decoders import make_decoder
 from winnow.data_pipelines.loading.loader import Loader
 from winnow.data_pipelines.loading.views import Framing
@@ -18,8 +20,11 @@ from winnow.data_pipelines.storage import exists, locate, require_writable
 from winnow.trainer.config import Recipe, resolved
 from winnow.trainer.methods import check_method, method_class
 from winnow.trainer.models.network import Network, build_network
+from winnow.trainer.models.own_model import OwnModel
 from winnow.trainer.models.passes import Passes
+from winnow.trainer.models.weights import hand_back_weights
 from winnow.trainer.recipes.loading import Request, with_settings
+from winnow.trainer.recipes.unused import warn_of_unused
 from winnow.trainer.runs.folder import RunFolder, Summary, write_json
 from winnow.trainer.runs.lease import confirm_lease, lease
 from winnow.trainer.runtime.device import inference_batch_size, use_bf16
@@ -30,11 +35,13 @@ from winnow.trainer.telemetry.findings import describe_result
 from winnow.trainer.telemetry.prometheus import exporting
 from winnow.trainer.telemetry.status import LiveStatus
 from winnow.trainer.training.checkpoints import Checkpoints
-from winnow.trainer.training.data import RunData, load_data, open_or_pack, require_data
+from winnow.trainer.training.data import RunData, check_inputs, load_data, open_or_pack, require_data
 from winnow.trainer.training.results import Findings, write_findings
 from winnow.trainer.training.run_start import open_run, refuse_foreign_folder, saved_settings
 
 log = logging.getLogger("winnow")
+
+_DATA_PLACES = ("path", "images", "labels")
 
 
 @dataclass(frozen=True)
@@ -48,9 +55,12 @@ class Job:
     live: LiveStatus
     started: float  # by `time.perf_counter`
     resumes: bool
+    own_model: OwnModel | None
 
     def new_network(self) -> Network:
         model = self.recipe.model
+        if self.own_model:
+            return self.own_model.new_network(model.pretrained)
         if self.resumes:  # the checkpoint has every weight
             model = model.model_copy(update={"pretrained": False, "weights": None})
         return build_network(model, len(self.data.classes), resolved(self.recipe.data.image_size))
@@ -63,13 +73,21 @@ def check_places(recipe: Recipe) -> None:
     require_writable(locate(recipe.out))
 
 
+def check_request(request: Request) -> None:
+    """What can be said of a run without starting it."""
+    recipe = request.recipe
+    check_places(recipe)
+    check_inputs(recipe.data, RunFolder(resolved(recipe.out)))
+    warn_of_unused(recipe, request.written, is_packed(resolved(recipe.data.path)))
+
+
 def run_job(
     request: Request, work: Callable[[Job], Findings], write_report: Callable[[RunFolder, Summary], None]
 ) -> Summary | None:
     """Do `work` on every rank, then write its findings. Only the leader gets the summary."""
     started, recipe = time.perf_counter(), request.recipe
     check_places(recipe)
-    places = {"out": recipe.out, "data.path": recipe.data.path, "data.labels": recipe.data.labels}
+    places = {"out": recipe.out} | {f"data.{name}": getattr(recipe.data, name) for name in _DATA_PLACES}
     recipe = with_settings(recipe, {key: str(locate(place)) for key, place in places.items() if place})
     run, ranks = RunFolder(resolved(recipe.out)), Ranks.current()
 
@@ -77,19 +95,26 @@ def run_job(
         if ranks.is_leader:
             refuse_foreign_folder(run)
             held.enter_context(lease(run.path))
-        dataset = open_or_pack(recipe, run)  # before the process group, whose collectives time out
+        # Before the process group, whose collectives time out.
+        dataset = open_or_pack(recipe, run, request.held_data)
         # Until the ranks have met, a signal may simply end the process: there is nothing to save yet.
         with ranks.joined(recipe.runtime.timeout_seconds), stop_requests() as stop_requested:
             ranks.leader_does(lambda: confirm_lease(run.path))
             recipe = with_settings(recipe, ranks.leader_decides(lambda: saved_settings(run, request), dict))
             data = load_data(dataset, recipe)
             check_method(recipe, len(data.splits["trusted"]))
-            derived = ranks.leader_decides(lambda: open_run(run, recipe, request.shipped, data, ranks), dict)
+            derived = ranks.leader_decides(lambda: open_run(run, recipe, request, data, ranks), dict)
+            recipe = with_settings(recipe, derived)
+            if ranks.is_leader:
+                came_packed = request.held_data is None and is_packed(resolved(recipe.data.path))
+                warn_of_unused(recipe, request.written, came_packed)
             finished = ranks.leader_decides(lambda: exists(run.summary), bool)
             if not finished:
-                job = build_job(with_settings(recipe, derived), run, data, ranks, stop_requested, started)
+                job = build_job(recipe, run, data, ranks, stop_requested, started, request.own_model)
                 held.enter_context(exporting(job.live, recipe.metrics, ranks))
                 findings = work(job)
+            if request.own_model is not None:
+                hand_back_weights(run, request.own_model, ranks)
         if not ranks.is_leader:
             return None
         if finished:
@@ -105,7 +130,13 @@ def run_job(
 
 
 def build_job(
-    recipe: Recipe, run: RunFolder, data: RunData, ranks: Ranks, stop_requested: Event, started: float
+    recipe: Recipe,
+    run: RunFolder,
+    data: RunData,
+    ranks: Ranks,
+    stop_requested: Event,
+    started: float,
+    module: nn.Module | None,
 ) -> Job:
     live = LiveStatus(checkpoint_interval=recipe.checkpoint.every_seconds)
     decoder = make_decoder(recipe.data.decoder, ranks.device, recipe.data.workers or ranks.decoding_threads)
@@ -123,4 +154,5 @@ def build_job(
     labels = torch.tensor(data.train.label, device=ranks.device)
     table = SampleTable(labels, len(data.classes), method_class(recipe.method).traits.columns)
     resumes = ranks.leader_decides(lambda: bool(Checkpoints(run.checkpoints, ranks).committed()), bool)
-    return Job(recipe, run, data, ranks, table, passes, live, started, resumes)
+    own_model = None if module is None else OwnModel(module, len(data.classes), size)
+    return Job(recipe, run, data, ranks, table, passes, live, started, resumes, own_model)

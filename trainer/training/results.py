@@ -20,6 +20,7 @@ from winnow.trainer.audit.label_audit import Audit
 from winnow.trainer.audit.scoring import score_detection
 from winnow.trainer.audit.verdicts import Verdicts, judge, verdict_columns
 from winnow.trainer.runs.folder import VERDICTS, DoubleClass, Mixture, RunFolder, Summary, Verdict
+from winnow.trainer.runs.other_columns import with_other_columns
 from winnow.trainer.samples.mixture import fit_gaussians
 from winnow.trainer.samples.table import SampleTable
 from winnow.trainer.training.data import RunData
@@ -84,6 +85,7 @@ def write_findings(findings: Findings, run: RunFolder, data: RunData) -> Summary
         }
         | recorded
     )
+    rows = with_other_columns(rows, data.dataset.columns())
     write_parquet(run.labels, rows.filter(splits == SPLITS.index("train")))
     evaluated = {
         split: splits == SPLITS.index(split) for split in EVALUATION_SPLITS if len(data.splits[split])

@@ -4,12 +4,11 @@ import json
 import logging
 from typing import Any
 
-import timm
-
 from winnow.data_pipelines.errors import WinnowError
-from winnow.data_pipelines.storage import exists, list_names
-from winnow.trainer.config import Recipe, is_operational, resolved
-from winnow.trainer.recipes.derived import derive_settings
+from winnow.data_pipelines.storage import exists
+from winnow.trainer.config import OWN_MODEL, Recipe, is_operational, resolved
+from winnow.trainer.models.network import normalisation
+from winnow.trainer.recipes.derived import derive_settings, unbuilt
 from winnow.trainer.recipes.loading import Request, flatten, with_settings, without_retired
 from winnow.trainer.runs.folder import RESTORE, RunFolder, RunInfo, reading, write_json
 from winnow.trainer.runtime.ranks import Ranks
@@ -31,7 +30,7 @@ def saved_settings(run: RunFolder, request: Request) -> dict[str, Any]:
 
     A command that itself asks for something else is refused. Operational settings are left to the command.
     """
-    if not _has_results(run):
+    if not run.has_results():
         return {}
     if not exists(run.config):
         raise WinnowError(
@@ -60,19 +59,22 @@ def saved_settings(run: RunFolder, request: Request) -> dict[str, Any]:
     return saved
 
 
-def open_run(
-    run: RunFolder, recipe: Recipe, shipped: list[str], data: RunData, ranks: Ranks
-) -> dict[str, Any]:
+def open_run(run: RunFolder, recipe: Recipe, request: Request, data: RunData, ranks: Ranks) -> dict[str, Any]:
     """Record what the run is. Returns the values derived for the settings that the recipe leaves open."""
-    info = run.read_info() if _has_results(run) else None
+    info = run.read_info() if run.has_results() else None
     if info and info.data_fingerprint != data.fingerprint:
         raise WinnowError(f"{run.path} holds a run on other data or labels. Choose another --out.")
     if exists(run.summary):
         return {}
-    derived = derive_settings(recipe, data.train, ranks)
+    if (recipe.model.name or "").startswith(OWN_MODEL) and request.own_model is None:
+        raise WinnowError(
+            f"model.name is {recipe.model.name}, a module of your own. "
+            "Call winnow.train from Python, and pass that module as `model`."
+        )
+    derived = derive_settings(recipe, data.train, ranks, request.own_model)
     complete = with_settings(recipe, derived)
     name = resolved(complete.model.name)
-    pixels: Any = timm.get_pretrained_cfg(name)
+    mean, std = normalisation(unbuilt(name) if request.own_model is None else request.own_model)
     write_json(
         run.info,
         RunInfo(
@@ -83,16 +85,11 @@ def open_run(
             image_size=resolved(complete.data.image_size),
             crop_share=complete.data.crop_share,
             short_side=data.dataset.manifest.short_side,
-            mean=pixels.mean,
-            std=pixels.std,
+            mean=mean,
+            std=std,
             unlabelled=data.unlabelled_name,
-            recipes=info.recipes if info else shipped,
+            recipes=info.recipes if info else request.shipped,
         ),
     )
     write_json(run.config, complete)
     return derived
-
-
-def _has_results(run: RunFolder) -> bool:
-    """A start that failed before its first checkpoint holds nothing that other settings could spoil."""
-    return bool(list_names(run.checkpoints)) or any(map(exists, (run.summary, run.model, run.labels)))

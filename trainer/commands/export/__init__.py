@@ -12,6 +12,7 @@ from winnow.trainer.commands.export.corrections import Apply, Corrections, accou
 from winnow.trainer.commands.export.destinations import publish, refuse_protected
 from winnow.trainer.commands.export.labels import evaluation_labels, training_labels, write_labels
 from winnow.trainer.commands.export.staging import Writer, staged
+from winnow.trainer.config import OWN_MODEL
 from winnow.trainer.runs.decision_files import new_decisions, read_decisions
 from winnow.trainer.runs.decisions import UNDECIDED, Decisions
 from winnow.trainer.runs.folder import WRITE_AGAIN, RunFolder
@@ -58,7 +59,8 @@ def export(
     if out or not (labels or timm or onnx):
         parent = locate(out or own_folder)
         tables += [parent / "labels.csv", parent / "labels.parquet"]
-        timm_folders += [parent / "timm"] if has_model else []
+        is_timm = has_model and not folder.read_info().model_name.startswith(OWN_MODEL)
+        timm_folders += [parent / "timm"] if is_timm else []
     if (decisions or apply) and not tables:
         raise WinnowError("--decisions and --apply change only the label table. Add --labels FILE.csv.")
     decisions_file = locate(decisions) if decisions else None

@@ -14,6 +14,7 @@ from winnow.data_pipelines.storage import locate
 from winnow.data_pipelines.tables import write_csv, write_parquet
 from winnow.trainer.commands.export.corrections import Corrections
 from winnow.trainer.runs.label_table import LabelTable
+from winnow.trainer.runs.other_columns import other_columns
 
 _PATHS_TRIED = 100
 
@@ -59,6 +60,7 @@ def _table(labels: LabelTable, corrections: Corrections) -> pa.Table:
             "label": labels.named(corrections.label),
             "given_label": labels.named(labels.given),
             "decided_by": pa.array(["reviewer", "winnow"]).take(pa.array(decider, mask=is_untouched)),
+            **other_columns(labels.table),
         }
     )
 

@@ -2,6 +2,8 @@
 
 import logging
 
+from torch import nn
+
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.sources.base import Hints
 from winnow.data_pipelines.sources.detect import Data, images_folder
@@ -25,11 +27,13 @@ def predict(
     *,
     top_k: int = 1,
     image_folder: Location | None = None,
+    model: nn.Module | None = None,
 ) -> list[tuple[str, str, float]]:
     """(key, label, probability) for each image's `top_k` likeliest classes, the likeliest first.
 
     `images` is one image, a folder, a list of those, or any source, with or without labels.
     `image_folder` says where a table's images are. Unusable files are named and left out.
+    `model` is the module, if the run trained one of the user's own.
     """
     if top_k < 1:
         raise WinnowError("--top-k must be at least 1.")
@@ -42,7 +46,7 @@ def predict(
         refuse_changed(target)
     with scratch_spool() as spool:
         inputs = open_images(images, Hints(images=images_folder(image_folder)), spool)
-        classifier = Classifier(RunFolder(run))
+        classifier = Classifier(RunFolder(run), model)
         ranking = classifier.rank(inputs, top_k)
     if not ranking.entries:
         raise nothing_usable(inputs.name, "image", ranking.left_out)

@@ -8,7 +8,7 @@ from itertools import cycle, islice
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from winnow.data_pipelines.images import PreparedImage
@@ -19,8 +19,7 @@ from winnow.data_pipelines.prefetch import map_ahead
 from winnow.data_pipelines.sources.base import Entry
 from winnow.trainer.commands.predict.inputs import Inputs, LeftOut
 from winnow.trainer.config import RuntimeSettings
-from winnow.trainer.models.network import Network
-from winnow.trainer.models.weights import load_delivered_model
+from winnow.trainer.models.weights import load_delivered_network
 from winnow.trainer.runs.folder import RunFolder
 from winnow.trainer.runtime.device import autocast, inference_batch_size, use_bf16
 from winnow.trainer.runtime.ranks import Ranks
@@ -38,10 +37,10 @@ class Ranking:
 
 
 class Classifier:
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: RunFolder, own_model: nn.Module | None = None) -> None:
         self.info, ranks = run.read_info(), Ranks.current()
         self._device, self._cores = ranks.device, ranks.cores
-        self._network = Network(load_delivered_model(run)).to(self._device).eval()
+        self._network = load_delivered_network(run, own_model).to(self._device).eval()
         self._network.to(memory_format=torch.channels_last)
         self._decoder = make_decoder(None, self._device, ranks.decoding_threads)
         self._bf16 = use_bf16(RuntimeSettings(), self._device)
