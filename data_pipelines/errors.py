@@ -8,7 +8,10 @@ EXTRA_PACKAGES = {
     "cloud": "'aiohttp>=3.12' 'gcsfs>=2026.12' s3fs",
     "dali-cuda12": "'nvidia-dali-cuda120>=2.4'",
     "dali-cuda13": "'nvidia-dali-cuda130>=2.4'",
+    "mlflow": "mlflow",
     "onnx": "onnx onnxscript",
+    "tensorboard": "tensorboard",
+    "wandb": "'wandb>=0.20'",
 }
 _PATH_MISTAKES: dict[type[OSError], str] = {
     FileNotFoundError: "does not exist",

@@ -7,7 +7,8 @@ from scipy.stats import binomtest
 from sklearn import metrics
 
 from tests.fake_runs import MARKUP
-from winnow import WinnowError, evaluate
+from tests.tiny import TINY
+from winnow import Evaluation, WinnowError, evaluate, pack, train
 from winnow.trainer.cli import main
 from winnow.trainer.runs.evaluation import measure, wilson_interval
 from winnow.trainer.runs.folder import RunFolder
@@ -55,6 +56,23 @@ def test_a_source_with_splits_is_measured_on_its_test_split(colour_run, shapes_f
     assert (everything.images, everything.trained_on) == (122, 100)
     with pytest.raises(WinnowError, match="has only test, train"):
         evaluate(colour_run, shapes, split="val")
+
+
+def test_a_run_reports_the_same_for_its_best_epoch(shapes_folder, photos, tmp_path):
+    (photos / "blue/0.jpg").rename(photos / "red/0.jpg")
+    data = pack(shapes_folder / "train", tmp_path / "packed", test=photos, val=shapes_folder / "test").folder
+    run = RunFolder(tmp_path / "run")
+    for _ in ("trained", "resumed after its last epoch"):
+        run.summary.unlink(missing_ok=True)
+        summary = train(data, run.path, method="ce", settings=TINY | {"epochs": 2})
+        kept, again = (
+            Evaluation.model_validate_json(run.test_evaluation.read_text()),
+            evaluate(run.path, data),
+        )
+        assert kept.accuracy == summary.test_accuracy < 1
+        assert (kept.classes, kept.confusions, kept.top5_accuracy) == (again.classes, again.confusions, 1)
+        section = run.report.read_text().partition('<section id="measures">')[2].partition("</section>")[0]
+        assert section.count("data:image/jpeg") == len(again.mistakes) and "red/0.jpg" in section
 
 
 def test_an_untidy_table(colour_run, photos, tmp_path, capsys):

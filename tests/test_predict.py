@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from tests.tiny import COLOURS
-from winnow import WinnowError, pack, predict
+from tests.tiny import COLOURS, TINY
+from winnow import WinnowError, pack, predict, train
 from winnow.trainer.cli import main
 from winnow.trainer.models.weights import load_delivered_model
 from winnow.trainer.runs.folder import RunFolder, write_json
@@ -107,6 +107,16 @@ def test_it_replaces_its_own_file_until_that_is_edited(colour_run, photos, tmp_p
         with pytest.raises(WinnowError, match="changes that Winnow did not make"):
             predict(colour_run, "blue", file)
         assert file.read_bytes() == edited
+
+
+def test_a_run_records_its_pixel_scale(tmp_path):
+    for number in range(4):
+        (folder := tmp_path / "deep" / ("dim", "bright")[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.full((40, 40), 1000 + 900 * (number % 2), np.uint16)).save(
+            folder / f"{number}.png"
+        )
+    train(tmp_path / "deep", tmp_path / "run", method="ce", settings=TINY | {"epochs": 1, "batch_size": 2})
+    assert RunFolder(tmp_path / "run").read_info().pixel_scale == (1000, 1900)
 
 
 def test_deep_images_are_shown_on_the_scale_of_the_training_set(colour_run, tmp_path):

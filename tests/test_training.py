@@ -141,6 +141,10 @@ def test_three_ranks_and_accumulation_reach_the_weights_of_one_rank(shapes, tmp_
     for name in one.keys() - {"method.queue.written"}:
         assert torch.allclose(one[name].float(), many[name].float(), rtol=0.01, atol=1e-3), name
     assert RunFolder(tmp_path / "many").read_summary().test_accuracy == alone.test_accuracy
+    measures = [
+        json.loads((tmp_path / name / "test_evaluation.json").read_text()) for name in ("one", "many")
+    ]
+    assert measures[0]["classes"] == measures[1]["classes"] and measures[1]["images"] == 22
 
 
 def test_two_ranks_hold_identical_queues_and_tables(shapes, tmp_path):

@@ -14,6 +14,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 Weight = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
+TrackerName = Literal["tensorboard", "mlflow", "wandb"]
 
 
 class Section(BaseModel):
@@ -145,6 +146,8 @@ class MetricsSettings(Section):
     """The Prometheus exporter's port. Null turns it off."""
     host: str = "127.0.0.1"
     """The address that it listens on."""
+    tracker: TrackerName | None = None
+    """Also send each epoch's losses, accuracies and noise estimate there."""
 
 
 class RuntimeSettings(Section):

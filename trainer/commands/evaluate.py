@@ -104,7 +104,7 @@ def _open(source: Data, hints: Hints, spool: Spool) -> Inputs:
 
 def _in_our_spelling(inputs: Inputs, info: RunInfo, unlabelled: str | None) -> list[Entry]:
     """Labels as the model spells them. An image that has none gets that as its problem."""
-    blanks = ("", "-1", getattr(info, "unlabelled", None) or "")
+    blanks = ("", "-1", info.unlabelled or "")
     names = dict.fromkeys(map(meaning, blanks), "") | {meaning(name): name for name in info.classes}
     labels = dict.fromkeys(entry.label for entry in inputs.entries)
     if unlabelled:

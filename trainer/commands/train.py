@@ -100,9 +100,7 @@ def _train(job: Job) -> Findings:
     with passes.features(method.delivered, mapped) as file:
         features = file.gather(np.arange(len(mapped)), ranks).half().cpu()
     leaked = Duplicates(job.data, judgement.groups).leaked("test")
-    without_leaks = (
-        passes.accuracy(method.delivered, job.data.splits["test"][~leaked]) if leaked.any() else None
-    )
+    tested = trainer.test_predictions()
     if ranks.is_leader:
         save_delivered_model(job.run, method.delivered)
     progress = trainer.progress
@@ -116,7 +114,8 @@ def _train(job: Job) -> Findings:
         images_per_second=progress.history[-1].images_per_second,
         decoder=passes.loader.decoder.name,
         test_accuracy=delivered.test_accuracy,
-        test_accuracy_without_leaks=without_leaks,
+        test_accuracy_without_leaks=tested.accuracy(~leaked) if leaked.any() else None,
+        tested=tested,
         val_accuracy=delivered.val_accuracy,
         probe_accuracy=progress.probe_accuracy,
         seconds_before_training=progress.seconds_before_training,

@@ -14,6 +14,8 @@ from winnow.data_pipelines.loading.order import sequential_plan
 from winnow.data_pipelines.loading.views import Framing
 from winnow.trainer.models.feature_file import FeatureFile
 from winnow.trainer.models.network import Network
+from winnow.trainer.models.predictions import Predictions
+from winnow.trainer.runs.evaluation import TOP_K
 from winnow.trainer.runtime.device import autocast
 from winnow.trainer.runtime.ranks import Ranks
 from winnow.trainer.runtime.stopping import Stopped
@@ -59,15 +61,21 @@ class Passes:
         return features
 
     def accuracy(self, network: nn.Module, samples: Samples) -> float | None:
-        if not len(samples):
-            return None
-        labels = torch.tensor(samples.label, device=self.ranks.device)
-        counts = torch.zeros(2, dtype=torch.long, device=self.ranks.device)
-        for images, _, logits in self.outputs(network, samples, "evaluating"):
-            right = images.mask & (logits.argmax(dim=1) == labels[images.rows])
-            counts += torch.stack([right.sum(), images.mask.sum()])
-        right_count, total = self.ranks.sum(counts).tolist()
-        return right_count / total if total else None
+        return self.predictions(network, samples).accuracy()
+
+    def predictions(self, network: nn.Module, samples: Samples) -> Predictions:
+        """For all of the samples, on every rank."""
+        likeliest = torch.zeros(len(samples), TOP_K, dtype=torch.long, device=self.ranks.device)
+        confidence = torch.zeros(len(samples), device=self.ranks.device)
+        if len(samples):
+            for images, _, logits in self.outputs(network, samples, "evaluating"):
+                top = logits.softmax(dim=1).nan_to_num(1).topk(min(TOP_K, logits.shape[1]))
+                places = torch.arange(TOP_K, device=logits.device).clamp(max=logits.shape[1] - 1)
+                # Padding repeats rows, so it adds zeros to them.
+                likeliest.index_add_(0, images.rows, top.indices[:, places] * images.mask[:, None])
+                confidence.index_add_(0, images.rows, top.values[:, 0] * images.mask)
+            likeliest, confidence = self.ranks.sum(likeliest), self.ranks.sum(confidence)
+        return Predictions(samples, likeliest.cpu().numpy(), confidence.cpu().numpy())
 
     def _stop_if_any_rank_is_asked(self) -> None:
         if self.ranks.sum(torch.tensor(int(self.stop_requested.is_set()), device=self.ranks.device)):

@@ -10,6 +10,7 @@ from winnow.trainer.report.class_counts import MAX_TABLE_ROWS, class_counts, con
 from winnow.trainer.report.class_findings import double_class_examples
 from winnow.trainer.report.copies import KINDS
 from winnow.trainer.report.embedded import embedded_review
+from winnow.trainer.report.evaluation_page import measures_on_test_split
 from winnow.trainer.report.feature_map import feature_map
 from winnow.trainer.report.gallery import Gallery, Labels
 from winnow.trainer.report.rendering import render
@@ -75,6 +76,7 @@ def _render(
         columns=gallery.column_names,
         embedded=embedded,
         histogram=loss_histogram(original, summary.mixture) if summary.can_judge else None,
+        tested=measures_on_test_split(original),
         curves=_training_charts(labels.run.read_metrics()),
         **values,
     )

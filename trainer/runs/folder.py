@@ -135,6 +135,7 @@ class RunFolder:
         self.kept_features = self.path / "features"
         # The tensors `sample_id` and `features`, for a random sample of the training set.
         self.features = self.path / "features.safetensors"
+        self.test_evaluation = self.path / "test_evaluation.json"  # as `winnow evaluate` would write it
         self.report = self.path / "report.html"
         self.summary = self.path / "summary.json"  # written last: it marks success
 

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import Event
 
 import torch
@@ -17,13 +17,13 @@ from winnow.data_pipelines.loading.loader import Loader
 from winnow.data_pipelines.loading.views import Framing
 from winnow.data_pipelines.randomness import keyed_seed
 from winnow.data_pipelines.storage import exists, locate, require_writable
-from winnow.trainer.config import Recipe, resolved
+from winnow.trainer.config import Recipe, is_operational, resolved
 from winnow.trainer.methods import check_method, method_class
 from winnow.trainer.models.network import Network, build_network
 from winnow.trainer.models.own_model import OwnModel
 from winnow.trainer.models.passes import Passes
 from winnow.trainer.models.weights import hand_back_weights
-from winnow.trainer.recipes.loading import Request, with_settings
+from winnow.trainer.recipes.loading import Request, flatten, with_settings
 from winnow.trainer.recipes.unused import warn_of_unused
 from winnow.trainer.runs.folder import RunFolder, Summary, write_json
 from winnow.trainer.runs.lease import confirm_lease, lease
@@ -34,6 +34,7 @@ from winnow.trainer.samples.table import SampleTable
 from winnow.trainer.telemetry.findings import describe_result
 from winnow.trainer.telemetry.prometheus import exporting
 from winnow.trainer.telemetry.status import LiveStatus
+from winnow.trainer.telemetry.trackers import Track, check_tracker, tracking
 from winnow.trainer.training.checkpoints import Checkpoints
 from winnow.trainer.training.data import RunData, check_inputs, load_data, open_or_pack, require_data
 from winnow.trainer.training.results import Findings, write_findings
@@ -56,6 +57,7 @@ class Job:
     started: float  # by `time.perf_counter`
     resumes: bool
     own_model: OwnModel | None
+    track: Track = lambda history: None
 
     def new_network(self) -> Network:
         model = self.recipe.model
@@ -87,6 +89,7 @@ def run_job(
     """Do `work` on every rank, then write its findings. Only the leader gets the summary."""
     started, recipe = time.perf_counter(), request.recipe
     check_places(recipe)
+    check_tracker(recipe.metrics.tracker)
     places = {"out": recipe.out} | {f"data.{name}": getattr(recipe.data, name) for name in _DATA_PLACES}
     recipe = with_settings(recipe, {key: str(locate(place)) for key, place in places.items() if place})
     run, ranks = RunFolder(resolved(recipe.out)), Ranks.current()
@@ -112,7 +115,9 @@ def run_job(
             if not finished:
                 job = build_job(recipe, run, data, ranks, stop_requested, started, request.own_model)
                 held.enter_context(exporting(job.live, recipe.metrics, ranks))
-                findings = work(job)
+                shared = {key: value for key, value in flatten(recipe).items() if not is_operational(key)}
+                track = held.enter_context(tracking(recipe.metrics.tracker, run, shared, ranks))
+                findings = work(replace(job, track=track))
             if request.own_model is not None:
                 hand_back_weights(run, request.own_model, ranks)
         if not ranks.is_leader:

@@ -12,6 +12,7 @@ from winnow.trainer.audit.label_audit import audit_table
 from winnow.trainer.config import resolved
 from winnow.trainer.methods.base import Method
 from winnow.trainer.models.optimizer import learning_rate
+from winnow.trainer.models.predictions import Predictions
 from winnow.trainer.runs.folder import EpochMetrics
 from winnow.trainer.runs.lease import confirm_lease
 from winnow.trainer.runtime.stopping import Stopped
@@ -40,6 +41,7 @@ class Trainer:
         self.engine = Engine(method, job.recipe)
         self.checkpoints = Checkpoints(job.run.checkpoints, self.ranks)
         self.best_weights: dict[str, Tensor] = {}
+        self._tested: dict[int, Predictions] = {}  # by epoch, for the one that would be delivered
         restored = self._restore()
         self.is_new = restored is None
         self.progress = restored or Progress()
@@ -64,6 +66,11 @@ class Trainer:
             raise
         if self.best_weights:
             self.method.delivered.model.load_state_dict(self.best_weights)
+
+    def test_predictions(self) -> Predictions:
+        """Of the delivered model, after `train`. Only a resumed run may need another pass."""
+        kept = self._tested.get(self.progress.best_epoch or self.progress.epoch)
+        return kept or self.job.passes.predictions(self.method.delivered, self.job.data.splits["test"])
 
     def _start(self) -> None:
         progress, probed = self.progress, self.method.context.probed
@@ -134,7 +141,9 @@ class Trainer:
         val = passes.accuracy(network, splits["val"])
         is_best = val is not None and all(val >= (past.val_accuracy or 0) for past in progress.history)
         is_due = (progress.epoch + 1) % self.recipe.test_every == 0 or progress.epoch + 1 == self.epochs
-        test = passes.accuracy(network, splits["test"]) if is_due or is_best else None
+        test = passes.predictions(network, splits["test"]) if is_due or is_best else None
+        if test and (is_best or val is None):
+            self._tested = {progress.epoch + 1: test}
         started = time.perf_counter()
         if self.recipe.scoring_pass:
             self._score()
@@ -152,7 +161,7 @@ class Trainer:
         if is_best:
             progress.best_epoch = progress.epoch
             self.best_weights = {name: tensor.clone() for name, tensor in network.model.state_dict().items()}
-        self._report_epoch(val, test)
+        self._report_epoch(val, test.accuracy() if test else None)
         progress.damaged_images, progress.step, progress.totals = progress.totals.damaged, 0, EpochTotals()
         self.checkpoint()
 
@@ -194,6 +203,7 @@ class Trainer:
             live.accuracy = live.accuracy | {k: v for k, v in accuracies.items() if v is not None}
             live.noise_rate = past.estimated_noise_rate
         live.queue_fill = self.method.metrics().queue_fill
+        self.job.track(self.progress.history)
 
     def _write(self, write: Callable[[], None]) -> None:
         def write_if_still_ours() -> None:

@@ -19,7 +19,8 @@ from winnow.data_pipelines.tables import write_parquet
 from winnow.trainer.audit.label_audit import Audit
 from winnow.trainer.audit.scoring import score_detection
 from winnow.trainer.audit.verdicts import Verdicts, judge, verdict_columns
-from winnow.trainer.runs.folder import VERDICTS, DoubleClass, Mixture, RunFolder, Summary, Verdict
+from winnow.trainer.models.predictions import Predictions
+from winnow.trainer.runs.folder import VERDICTS, DoubleClass, Mixture, RunFolder, Summary, Verdict, write_json
 from winnow.trainer.runs.other_columns import with_other_columns
 from winnow.trainer.samples.mixture import fit_gaussians
 from winnow.trainer.samples.table import SampleTable
@@ -52,6 +53,7 @@ class Findings:
     table: SampleTable | None = None  # what training recorded
     test_accuracy: float | None = None
     test_accuracy_without_leaks: float | None = None
+    tested: Predictions | None = None  # the delivered model's, on the test split
     val_accuracy: float | None = None
     probe_accuracy: float | None = None
     damaged_images: int = 0
@@ -97,6 +99,8 @@ def write_findings(findings: Findings, run: RunFolder, data: RunData) -> Summary
     write_parquet(run.duplicates, duplicates.table())
     mapped = {"sample_id": torch.tensor(train.id[mapped_rows(len(train))]), "features": findings.features}
     write_file(run.features, safetensors.torch.save(mapped))
+    if findings.tested and (measures := findings.tested.evaluation(data.dataset, data.classes)):
+        write_json(run.test_evaluation, measures.model_copy(update={"split": "test"}))
 
     def keys(part: Tensor) -> list[str]:
         return rows["key"].take(part[:_EXAMPLES].tolist()).to_pylist()

@@ -19,7 +19,9 @@ log = logging.getLogger("winnow")
 
 def refuse_foreign_folder(run: RunFolder) -> None:
     outputs = (run.config, run.metrics, run.model, run.labels, run.report, run.summary, run.checkpoints)
-    if not exists(run.info) and (taken := [path.name for path in outputs if exists(path)]):
+    if not exists(run.info) and (
+        taken := [path.name for path in (*outputs, run.test_evaluation) if exists(path)]
+    ):
         raise WinnowError(
             f"{run.path} already holds {taken[0]}, and is not a run folder. Choose another --out."
         )
@@ -85,6 +87,7 @@ def open_run(run: RunFolder, recipe: Recipe, request: Request, data: RunData, ra
             image_size=resolved(complete.data.image_size),
             crop_share=complete.data.crop_share,
             short_side=data.dataset.manifest.short_side,
+            pixel_scale=data.dataset.manifest.pixel_scale,
             mean=mean,
             std=std,
             unlabelled=data.unlabelled_name,
