@@ -20,7 +20,6 @@ from winnow.data_pipelines.storage import locate
 from winnow.data_pipelines.tables import read_parquet, write_csv, write_parquet
 from winnow.trainer.cli import main
 from winnow.trainer.commands.export import export
-from winnow.trainer.commands.export.corrections import SURE_FROM
 from winnow.trainer.models.weights import load_delivered_model
 from winnow.trainer.runs.decisions import Change, Decisions, decisions_path
 from winnow.trainer.runs.label_table import LabelTable
@@ -107,10 +106,11 @@ def test_paths_are_left_out_where_they_are_not_known(tmp_path):
 
 
 def test_with_no_decisions_only_sure_suggestions_apply_and_nothing_is_dropped(audit):
+    # Sure; the label may be right; a third class may be.
+    for name, chances in [("clean", (0.1, 0.2, 0.01)), ("suggested", (0.89, 0.8, 0.95))]:
+        change_column(audit, f"{name}_probability", lambda _, chances=chances: (chances * 14)[:40])
     suspects = rows_with(audit, "mislabeled")
-    sure = {
-        row["key"]: row["suggested_label"] for row in suspects if row["suggested_probability"] >= SURE_FROM
-    }
+    sure = {row["key"]: row["suggested_label"] for row in suspects if row["clean_probability"] == 0.1}
     assert 0 < len(sure) < len(suspects)
     assert exported_changes(audit) == sure
     assert exported_changes(audit, apply="reviewed") == {}
@@ -120,7 +120,7 @@ def test_with_no_decisions_only_sure_suggestions_apply_and_nothing_is_dropped(au
 def test_sure_suggestions_apply_in_a_run_that_did_not_record_their_chance(tmp_path):
     run = make_run(tmp_path / "run", make_dataset(tmp_path, images=20, held_out=1), epochs=0)
     write_parquet(run.labels, read_parquet(run.labels).drop_columns("suggested_probability"))
-    sure = {row["key"] for row in rows_with(run, "mislabeled") if 1 - row["clean_probability"] >= SURE_FROM}
+    sure = {row["key"] for row in rows_with(run, "mislabeled") if row["clean_probability"] <= 0.15}
     assert sure and exported_changes(run).keys() == sure
 
 

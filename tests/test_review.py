@@ -245,10 +245,10 @@ def test_the_check_counts_only_answers_drawn_by_chance_and_is_exact_when_all_are
     assert check["remaining"]["high"] == 0
 
 
-@pytest.mark.parametrize("missed", [0, 0.1])
-def test_the_interval_covers_the_truth_even_if_the_audit_misses_errors(missed):
+@pytest.mark.parametrize(("seen", "missed"), [(1, 0), (1, 0.1), (0, 0.05)])
+def test_the_interval_covers_the_truth_even_if_the_audit_misses_errors(seen, missed):
     generator = np.random.default_rng(0)
-    chance = generator.beta(0.1, 0.6, 3000)
+    chance = seen * generator.beta(0.1, 0.6, 3000)
     wrong = generator.random(3000) < np.maximum(chance, missed)
     covered = 0
     for trial in range(200):

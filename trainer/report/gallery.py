@@ -40,7 +40,7 @@ class Filters(BaseModel):
     group: int | None = None
     name: str | None = None  # a part of the key
     columns: dict[str, str] = {}
-    check: int | None = Field(None, gt=0)  # this many images of the guided check
+    check: int | None = Field(default=None, gt=0)  # this many images of the guided check
 
 
 def outcomes(labels: LabelTable, decided: Labels) -> dict[str, Mask]:
@@ -190,4 +190,5 @@ def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _chance(probability: float) -> float | None:
-    return round(float(probability), 5) if math.isfinite(probability) else None
+    """Never 0 or 1, which the page would show as certainty."""
+    return min(max(round(float(probability), 5), 1e-5), 1 - 1e-5) if math.isfinite(probability) else None

@@ -58,10 +58,9 @@ class GuidedCheck:
         total = q.sum() + residuals.sum()
         # Few answers may hold none of the rare surprises, so the variance is at least what q expects.
         variance = max(((1 - pi[asked]) * residuals**2).sum(), (q * (1 - q) * (1 / pi - 1)).sum())
-        shares = (total + np.array([0, -_Z, _Z]) * np.sqrt(variance)).clip(
-            y.sum(), len(q) - (1 - y).sum()
-        ) / len(q)
-        return Estimate(*shares.tolist())
+        possible = y.sum() / len(q), 1 - (1 - y).sum() / len(q)
+        rate = float(np.clip(total / len(q), *possible))
+        return Estimate(rate, *_wilson_interval(rate, variance / len(q) ** 2).clip(*possible).tolist())
 
     def _recalibrated(self, asked: NDArray[np.intp], y: Floats) -> Floats:
         """A logistic regression of the answers on the audit's logits, drawn towards the audit."""
@@ -74,6 +73,13 @@ class GuidedCheck:
                 curvature, x.T @ (y - _sigmoid(x @ fit)) - precision * (fit - _PRIOR_MEAN)
             )
         return _sigmoid(fit[0] + fit[1] * self._logit)
+
+
+def _wilson_interval(rate: float, variance: float) -> Floats:
+    """As for a random sample of the size that has this variance. It reaches further towards one half."""
+    pull = _Z**2 * variance / max(rate * (1 - rate), np.sqrt(variance), 1e-12)  # z^2 over that size
+    reach = np.sqrt(_Z**2 * variance + pull**2 / 4)
+    return (rate + pull / 2 + np.array([-reach, reach])) / (1 + pull)
 
 
 def _sigmoid(x: Floats) -> Floats:

@@ -11,7 +11,9 @@ from winnow.trainer.runs.label_table import DROPPED, LabelTable
 from winnow.trainer.runs.review_table import ReviewTable
 
 Apply = Literal["reviewed", "confident", "all"]
-SURE_FROM = 0.9
+# The most chance that a sure suggestion leaves to the given label, and to all other answers together. The
+# second is far lower because the audit understates it: by three to five times on the benchmarks' data.
+_MOST_FOR_GIVEN, _MOST_FOR_OTHERS = 0.15, 0.015
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,8 @@ class Corrections:
 
 def sure_suggestions(labels: LabelTable) -> NDArray[np.bool_]:
     is_other_class = (labels.proposed != labels.given) & (labels.proposed != DROPPED)
-    return is_other_class & (labels.suggested_probability >= SURE_FROM)
+    for_others = 1 - labels.clean_probability - labels.suggested_probability
+    return is_other_class & (labels.clean_probability <= _MOST_FOR_GIVEN) & (for_others <= _MOST_FOR_OTHERS)
 
 
 def correct(labels: LabelTable, decided: NDArray[np.int32], apply: Apply) -> Corrections:
