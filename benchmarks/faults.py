@@ -1,7 +1,7 @@
 """Data sets with the faults that real ones have, made from clean rows."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +56,16 @@ def with_misfiled_batch(rows: Sequence[Labelled], class_count: int, batch: int) 
         row._replace(label=others[0]) if row in moved else row
         for row in rows
         if row.truth in (source, *others)
+    ]
+
+
+def with_mistaken_classes(
+    rows: Sequence[Labelled], taken_for: Mapping[str, str], share: float
+) -> list[Labelled]:
+    """That share of each class in `taken_for` has the other class's label."""
+    return [
+        row._replace(label=taken_for.get(row.truth, row.label)) if chance < share else row
+        for row, chance in zip(rows, _rng().random(len(rows)), strict=True)
     ]
 
 

@@ -16,6 +16,8 @@ from PIL import Image
 
 from benchmarks.bench import Bench
 from winnow.data_pipelines.index import INDEX_FILE, MANIFEST_FILE
+from winnow.data_pipelines.storage import locate
+from winnow.data_pipelines.tables import write_parquet
 
 # Web thumbnails, product shots and camera files, in rough proportion.
 CAMERA_SIZES = [(500, 375), (375, 500), (640, 480), (800, 800), (1024, 768), (2048, 1536)]
@@ -58,7 +60,7 @@ def enlarged_dataset(out: Path, dataset: Path, count: int) -> None:
     shutil.copytree(dataset, out, dirs_exist_ok=True)
     index = pq.read_table(dataset / INDEX_FILE)
     keys = index["key"].to_pylist() + [f"copies/{row}.jpg" for row in range(len(index), count)]
-    pq.write_table(_repeated(index, count, key=keys), out / INDEX_FILE)
+    write_parquet(locate(out / INDEX_FILE), _repeated(index, count, key=keys))
     _update_json(out / MANIFEST_FILE, samples={"train": count})
 
 
@@ -68,7 +70,7 @@ def copy_enlarged_run(run: Path, dataset: Path, out: Path) -> None:
     keys = pq.read_table(dataset / INDEX_FILE)["key"]
     count, labels = len(keys), pq.read_table(run / "labels.parquet")
     labels = _repeated(labels, count, key=keys, sample_id=np.arange(count))
-    pq.write_table(labels, out / "labels.parquet")
+    write_parquet(locate(out / "labels.parquet"), labels)
     verdicts = dict.fromkeys(json.loads((run / "summary.json").read_text())["verdicts"], 0)
     verdicts |= {each["values"]: each["counts"] for each in labels["verdict"].value_counts().to_pylist()}
     _update_json(out / "summary.json", samples=count, verdicts=verdicts)

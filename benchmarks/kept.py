@@ -26,6 +26,10 @@ def truth_of(run: Result) -> NDArray[np.int32]:
     return _dataset(run).samples().truth[table_of(run).sample_id]
 
 
+def is_wrong(run: Result) -> NDArray[np.bool_]:
+    return table_of(run).given != truth_of(run)
+
+
 def name_of(path: Path | str) -> str:
     """An image's folder and file name."""
     return "/".join(Path(path).parts[-2:])

@@ -1,6 +1,7 @@
 """Python programs in processes of their own, and what they cost."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -64,6 +65,14 @@ class Process:
     @property
     def has_ended(self) -> bool:
         return os.waitid(os.P_PID, self._child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+    def await_output(self, pattern: str) -> str:
+        # Not `read`, which would move the position that the child writes at.
+        while not (found := re.search(pattern, os.pread(self._log.fileno(), _LOG_TAIL, 0).decode())):
+            if self.has_ended:
+                raise SystemExit(f"{self.wait().output}\nThe command ended before it printed {pattern}.")
+            time.sleep(0.01)
+        return found[0]
 
     def terminate(self) -> None:
         self._child.terminate()

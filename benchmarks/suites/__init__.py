@@ -10,6 +10,7 @@ SUITES = (
     "accuracy",
     "methods",
     "audit",
+    "review",
     "speed",
     "scale",
 )

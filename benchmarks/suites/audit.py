@@ -15,7 +15,7 @@ from benchmarks import datasets, faults, kept, large_audit, scores
 from benchmarks.baselines import printed
 from benchmarks.bench import Bench, Result
 from benchmarks.processes import run_python
-from benchmarks.stock.cleanlab_audit import flagged_by_cleanlab
+from benchmarks.stock.cleanlab_audit import REGULARISATIONS, flagged_by_cleanlab
 from benchmarks.tables import Table
 from winnow.trainer.audit.constants import DEFAULTS
 from winnow.trainer.audit.label_audit import TRAINING, Samples, audit_features
@@ -23,7 +23,6 @@ from winnow.trainer.audit.verdicts import judge
 from winnow.trainer.report.copies import NO_GROUP, Copies
 from winnow.trainer.runtime.ranks import Ranks
 
-_REGULARISATIONS = (0.001, 0.01, 0.1)
 _BATCHES = ((2, 2), (2, 25), (3, 10), (10, 5), (10, 25), (30, 15), (81, 2), (81, 25))  # (classes, images)
 # A keyboard, a logo, a drink and an empty plate. Model-labelled, and not all of food10's strays.
 _KNOWN_STRAYS = (
@@ -46,7 +45,7 @@ def detection(bench: Bench) -> Table:
         runs[f"grocery81, {rate:.0%} {name}"] = datasets.grocery_audit(bench, kind, rate)
     rows = []
     for name, run in runs.items():
-        wrong = _wrong(run)
+        wrong = kept.is_wrong(run)
         precision, recall, _ = precision_recall_curve(wrong, -kept.table_of(run).clean_probability)
         best = (2 * precision * recall / np.maximum(precision + recall, 1e-9)).max()
         rates = (f"{rate:.1%}" for rate in (wrong.mean(), run.summary.estimated_noise_rate))
@@ -67,15 +66,11 @@ def detection(bench: Bench) -> Table:
     )
 
 
-def _wrong(run: Result) -> NDArray[np.bool_]:
-    return kept.table_of(run).given != kept.truth_of(run)
-
-
 def _cleanlab_f1(path: Path) -> float:
     run = Result(path, None)
     features, labels = kept.features_of(run), kept.table_of(run).given
     return max(
-        f1_score(_wrong(run), flagged_by_cleanlab(features, labels, each)) for each in _REGULARISATIONS
+        f1_score(kept.is_wrong(run), flagged_by_cleanlab(features, labels, each)) for each in REGULARISATIONS
     )
 
 
@@ -141,7 +136,7 @@ def _misfiled(bench: Bench) -> Iterable[list[str]]:
         )
         for classes, batch in bench.size(_BATCHES, _BATCHES[:1])
     ]
-    found = np.concatenate([kept.table_of(run).flagged[_wrong(run)] for run in runs])
+    found = np.concatenate([kept.table_of(run).flagged[kept.is_wrong(run)] for run in runs])
     yield [f"{len(runs)} batches of 2 to 25 images misfiled into one class, of 2 to 81", "Found", _of(found)]
 
 
@@ -154,7 +149,7 @@ def _strays(bench: Bench) -> Iterable[list[str]]:
         ("1% of grocery81's images in food10", dishes, grocery, as_given),
     ):
         run = datasets.audit(bench, f"audit-strays-{len(rows)}", faults.with_strays(rows, others, 0.01), like)
-        of_no_class = f1_score(_wrong(run), kept.table_of(run).out_of_distribution)
+        of_no_class = f1_score(kept.is_wrong(run), kept.table_of(run).out_of_distribution)
         yield [case, "F1 of `out_of_distribution`; of any flag", f"{of_no_class:.3f}; {scores.f1(run)}"]
     known = np.isin(kept.names_of(as_given), _KNOWN_STRAYS)
     yield ["food10's own known strays", "Flagged", _of(kept.table_of(as_given).flagged[known])]
@@ -203,7 +198,7 @@ def _f1_with(path: Path, constant: str, value: float) -> float:
     audit = audit_features(
         kept.features_of(run), samples, len(table.names), ranks, DEFAULTS._replace(**{constant: value})
     )
-    return f1_score(_wrong(run), judge(audit.posterior, table.given).verdict > 0)
+    return f1_score(kept.is_wrong(run), judge(audit.posterior, table.given).verdict > 0)
 
 
 def cost(bench: Bench) -> Table:
