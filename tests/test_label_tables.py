@@ -93,7 +93,7 @@ def test_absolute_paths_are_keys_as_they_are(tmp_path, table):
         ("path,a,b,c\n0,1,0,0\n1,0,1,0\n2,0,0,1\n3,1,0,?\n", "row 5 has neither 0 nor 1 for 'c'"),
         ("path,label,part\nimg/0.jpg,a,train\nimg/1.jpg,b,test\n", "--split-column 'part'"),
         ("path,label,is_valid\nimg/0.jpg,a,True\nimg/1.jpg,b,False\n", "--split-column 'is_valid'"),
-        ("", "no header"),
+        ("", "is empty"),
         ("path,label\n", "no usable labelled images"),
         (CLEAN.replace("img/", "gone/"), "no usable labelled images.*file not found: .*/gone/0.jpg"),
         ("path,label,split\nimg/0.jpg,a,holdout\n", "row 2: the split is 'holdout'"),

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shlex
 import unicodedata
 
 import openpyxl
@@ -12,7 +13,9 @@ import pytest
 
 from tests.miniatures import picture, rejected, shown_class, stored, write
 from winnow.data_pipelines.errors import WinnowError
+from winnow.data_pipelines.index import Dataset
 from winnow.data_pipelines.packing.pack import pack
+from winnow.trainer.cli import main
 
 PETS = ["cat", "dog", "eel"]
 TRAIN, TEST = range(9), range(9, 12)
@@ -53,6 +56,13 @@ def hub_parquet(numbers, name="0.jpg", label=lambda n: 2 - n % 3):
     table = pa.table({"img": cells, "label": list(map(label, numbers))})
     metadata = {"huggingface": json.dumps({"info": {"features": features}})}
     pq.write_table(table.replace_schema_metadata(metadata), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def saved_to_disk(numbers):
+    table = pq.read_table(io.BytesIO(hub_parquet(numbers)))
+    with pa.ipc.new_stream(buffer := io.BytesIO(), table.schema) as stream:
+        stream.write_table(table)
     return buffer.getvalue()
 
 
@@ -124,6 +134,14 @@ LAYOUTS = {
         {"train.parquet": hub_parquet(TRAIN), "test.parquet": hub_parquet(TEST, label=lambda n: -1)},
         0,
     ),
+    "saved by datasets": (
+        {
+            "dataset_dict.json": '{"splits": ["train", "test"]}',
+            "train/data-00000-of-00001.arrow": saved_to_disk(TRAIN),
+            "test/data-00000-of-00001.arrow": saved_to_disk(TEST),
+        },
+        3,
+    ),
     "lists": (
         images("images/my {n},1.jpg", BOTH)
         | {
@@ -175,7 +193,7 @@ LAYOUTS = {
         3,
     ),
     "animal-10n": (
-        images("raw_image/training/{c}_img_{n}.jpg") | images("raw_image/testing/{c}_img_{n}.jpg", TEST),
+        images("animals/training/{c}_img_{n}.jpg") | images("animals/testing/{c}_img_{n}.jpg", TEST),
         3,
     ),
     "class folders with captions": (FOLDERS | beside("{pet}/{n}.txt", "photo number {n}"), 0),
@@ -193,6 +211,24 @@ LAYOUTS = {
     "class folders split by lists": (
         images("{pet}/{n}.jpg", BOTH)
         | {"train.txt": lines("", "{pet}/{n}.jpg {c}"), "test.txt": lines("", "{pet}/{n}.jpg {c}", TEST)},
+        3,
+    ),
+    "classes inside a top folder": (images("PetImages/{pet}/{n}.jpg") | {"readme.txt": "Pets"}, 0),
+    "labels beside descriptions": (
+        images("input/i{n}.jpg")
+        | {
+            "train_truth.csv": lines("image,label", "i{n},{pet}"),
+            "train_meta.csv": lines("image,age,site", "i{n},5{c},arm"),
+        },
+        0,
+    ),
+    "class numbers among measurements": (
+        images("Train/{pet}/{n}.png")
+        | images("Test/{n}.png", TEST)
+        | {
+            "Train.csv": lines("Roi.X1,ClassId,Path", "1,{c},Train/{pet}/{n}.png"),
+            "Test.csv": lines("Roi.X1,ClassId,Path", "1,{c},Test/{n}.png", TEST),
+        },
         3,
     ),
     "class folders and a table of test images": (
@@ -224,6 +260,12 @@ def test_a_table_finds_its_images(tmp_path, name, table, key):
     assert key in stored(dataset) and dataset.manifest.root == str(tmp_path / "in")
 
 
+def test_keys_start_at_the_source_though_it_has_a_top_folder(tmp_path):
+    dataset = pack(unpack(tmp_path, images("pets/{pet}/{n}.jpg") | images("{n}.jpg", [9])), tmp_path / "out")
+    assert "pets/cat/0.jpg" in stored(dataset) and dataset.manifest.root == str(tmp_path / "in")
+    assert rejected(dataset) == {"9.jpg": "not in pets/"}
+
+
 def test_images_without_a_label_are_listed(tmp_path):
     dataset = pack(unpack(tmp_path, LAYOUTS["ids"][0]), tmp_path / "out")
     assert rejected(dataset) == {f"test/{n}.jpg": "has no label in labels.csv" for n in range(3)}
@@ -246,6 +288,21 @@ REFUSED = {
     "shards": (
         images("000{c}/{n}.jpg"),
         "numbered shards.*--labels-from folders",
+        {"labels_from": "folders"},
+    ),
+    "train and eval": (images("train/{n}.jpg") | images("eval/{n}.jpg", TEST), "look like splits", None),
+    "webvision without its lists": (
+        images("google/q000{n}/a.jpg") | images("val_images_256/{n}.jpg", TEST),
+        "val_images_256/ look like splits",
+        None,
+    ),
+    "queries": (images("q000{c}/{n}.jpg"), "numbered shards", None),
+    "hashes": (images("{c}f/{n}.jpg"), "numbered shards", None),
+    "loose images with two possible labels": (
+        FOLDERS
+        | images("{n}.jpg", range(9, 15))
+        | {"more.csv": lines("path,a,b", "{n}.jpg,{c},{pet}", range(9, 15))},
+        "not clear which column is the label",
         {"labels_from": "folders"},
     ),
     "parts": (images("part_{c}/{n}.jpg"), "numbered shards", None),
@@ -340,8 +397,27 @@ def test_a_doubtful_download_is_refused_with_advice_that_works(tmp_path, name, m
         assert pack("in", "out", **advice).manifest.samples == {"train": 9}
 
 
+def test_splits_by_other_names_are_packed_as_advised(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    unpack(
+        tmp_path,
+        images("seg_train/seg_train/{pet}/{n}.jpg") | images("seg_test/seg_test/{pet}/{n}.jpg", TEST),
+    )
+    assert main(["pack", "in", "--out", "out"]) == 2
+    assert main(shlex.split(capsys.readouterr().err.split("`")[1])[1:]) == 0
+    assert_read(Dataset("DATASET"), test=3)
+
+
 @pytest.mark.parametrize(
-    "names", [("0", "1", "2"), ("valid", "invalid"), ("bullet_train", "test_tube", *"abc")]
+    "names",
+    [
+        ("0", "1", "2"),
+        ("01", "02", "10"),
+        ("bus", "train"),
+        ("private", "public"),
+        ("valid", "invalid"),
+        ("bullet_train", "test_tube", *"abc"),
+    ],
 )
 def test_these_are_classes(tmp_path, names):
     source = unpack(tmp_path, {f"{name}/{n}.jpg": picture(0, n) for n, name in enumerate(names)})

@@ -69,6 +69,13 @@ def test_predict_and_evaluate_borrow_only_the_code(trained, shapes_folder):
             winnow.predict(run.path, shapes_folder / "test", model=model)
 
 
+def test_a_meta_learner_trains_it(shapes_folder, tmp_path):
+    data = winnow.pack(shapes_folder / "test", tmp_path / "data", trusted=shapes_folder / "test")
+    settings = SETTINGS | {"epochs": 1, "warmup_epochs": 0}
+    winnow.train(data, tmp_path / "run", method="mlc", model=(module := Net()), settings=settings)
+    assert holds(module, RunFolder(tmp_path / "run"))
+
+
 def test_export_writes_the_labels_and_says_where_the_weights_are(trained, tmp_path):
     run = trained[0]
     assert [path.name for path in winnow.export(run.path, out=tmp_path)] == ["labels.csv", "labels.parquet"]

@@ -81,7 +81,7 @@ def test_output_inside_the_source_is_no_class(tmp_path):
     [
         ([], "photos does not exist.*subfolder of images for each class"),
         (["1.jpg", "2.jpg"], "no usable labelled images.*not in a class folder"),
-        (["all/cat/1.jpg", "all/dog/2.jpg"], "only one class, 'all'"),
+        (["all/1.jpg", "all/dog/2.jpg"], "only one class, 'all'"),
         (["Cat/1.jpg", "cat/2.jpg"], "differ only in case"),
         (["train/a/1.jpg", "train/b/1.jpg", "test/c/1.jpg"], "the class 'c' .*test/c/1.jpg"),
     ],

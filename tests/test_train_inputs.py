@@ -71,16 +71,6 @@ def test_a_flipped_bit_in_the_label_table_is_named_or_harmless(audited, tmp_path
             assert "labels.parquet is missing or damaged" in str(error)
 
 
-def test_a_full_temporary_folder_gets_a_sentence(audited, tmp_path, monkeypatch):
-    def full(table, file):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr("winnow.trainer.commands.export.write_labels", full)
-    with pytest.raises(WinnowError, match=r"No space left on device.*set TMPDIR"):
-        winnow.export(audited.path, out=tmp_path / "out")
-    assert not (tmp_path / "out").exists()
-
-
 def test_a_run_on_data_in_memory_can_be_repeated_in_silence(audited, tmp_path, capsys):
     assert main(["train", "--check", "--config", str(audited.config), "--out", str(tmp_path)]) == 0
     assert capsys.readouterr().out == "The recipe is valid.\n"

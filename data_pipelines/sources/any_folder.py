@@ -12,7 +12,16 @@ from pathlib import Path
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.formats import has_image_suffix
 from winnow.data_pipelines.sources import folders, table
-from winnow.data_pipelines.sources.base import NO_SPOOL, Entry, Hints, Source, Spool, named_split, some_of
+from winnow.data_pipelines.sources.base import (
+    NO_SPOOL,
+    Entry,
+    Hints,
+    Source,
+    Spool,
+    named_split,
+    printable,
+    some_of,
+)
 from winnow.data_pipelines.sources.columns import Header
 from winnow.data_pipelines.sources.doubts import doubt_about
 from winnow.data_pipelines.sources.label_files import LabelFiles
@@ -31,9 +40,9 @@ def read(root: Path, hints: Hints) -> Source:
     )
     has_classes = len(classes) > 1 and doubt is None and not wants_files
     found = LabelFiles(root, hints, has_classes)
-    is_wrapped = len(classes) == 1 and classes[0].parent == root and folders.is_split(classes[0])
+    is_wrapped = len(classes) == 1 and classes[0].parent == root and _is_wrapper(classes[0], hints, found)
     if is_wrapped and not any(each.folder == root and each.file for each in found.tables):
-        return read(classes[0], hints)  # the archive's own top folder
+        return _inside(classes[0], hints)
     by_folder = replace(folders.read(root), is_inferred=True)
     if found.tables:
         source = _joined(root, by_folder, found, hints) if has_classes else _from_tables(root, found, hints)
@@ -50,6 +59,28 @@ def read(root: Path, hints: Hints) -> Source:
     return source
 
 
+def _is_wrapper(folder: Path, hints: Hints, found: LabelFiles) -> bool:
+    """Whether a lone subfolder holds the data set. In a test source it may as well be the only class."""
+    if folders.is_split(folder):
+        return True
+    could_be_class = hints.role != "train" and folder.name != folder.parent.name
+    return not (could_be_class or found.tables or found.unread or folders.holds_images(folder))
+
+
+def _inside(top: Path, hints: Hints) -> Source:
+    """The data set in an archive's own top folder, with keys that start outside it, as the user sees them."""
+    source, name = read(top, hints), printable(top.name)
+
+    def entries(spool: Spool) -> Iterator[Entry]:
+        for file in filter(has_image_suffix, folders.children(top.parent)[0]):
+            yield Entry(printable(Path(file).name), problem=f"not in {name}/")
+        for entry in source.entries(spool):
+            is_path = not entry.file or printable(entry.file).endswith(f"/{name}/{entry.key}")
+            yield entry._replace(key=f"{name}/{entry.key}") if is_path else entry
+
+    return replace(source, entries=entries)
+
+
 def _refuse_unread(found: LabelFiles, classes: list[Path]) -> None:
     """Beside class folders, a file is harmless if it names no image, and lists them or claims nothing."""
     for file, reason in found.unread.items():
@@ -63,7 +94,7 @@ def _refuse_unread(found: LabelFiles, classes: list[Path]) -> None:
             or ((found.is_named_for_labels(file) or file.suffix == ".xml") and not lists_classes)
         ):
             raise WinnowError(
-                f"{file} seems to hold labels, but was not read. {reason} "
+                f"{file} seems to hold labels, but was not read. {reason.rstrip('.')}. "
                 f"Give a table of paths and labels as the source. {_INSIST if classes else ''}".strip()
             )
 
@@ -74,8 +105,9 @@ def _from_tables(root: Path, found: LabelFiles, hints: Hints) -> Source:
     for file, reason in found.broken.items():
         if file.suffix in suffixes and named_split(str(file.relative_to(root))):
             raise WinnowError(reason)
-    source = table.read(str(root), _with_splits(root, found.tables), root, hints)
-    names = some_of(list(dict.fromkeys(each.sheet.name.removeprefix(f"{root}/") for each in found.tables)))
+    tables = found.without_descriptions()
+    source = table.read(str(root), _with_splits(root, tables), root, hints)
+    names = some_of(list(dict.fromkeys(each.sheet.name.removeprefix(f"{root}/") for each in tables)))
     source.guesses.add(f"The labels of {root} are taken from {names}.")
 
     def entries(spool: Spool) -> Iterator[Entry]:
@@ -99,10 +131,10 @@ def _with_splits(root: Path, tables: list[table.Table]) -> list[table.Table]:
     rivals = {each.folder: each for each in variants} if len({each.folder for each in variants}) > 1 else {}
     if rivals or (None in by_split and "train" in by_split):
         first, second, *_ = rivals.values() or (by_split["train"][0], by_split[None][0])
+        remedy = "Give" if rivals else "Put train, val or test in the name of each, or give"
         raise WinnowError(
             f"{root}: it is not clear how {first.sheet.name} and {second.sheet.name} belong together. "
-            f"Name what to read, as in: winnow pack {first.folder if rivals else first.file} "
-            "--out DATASET [--test SOURCE]"
+            f"{remedy} one as the source, such as {first.folder if rivals else first.file}"
         )
     # Those of a single split are whatever the user gave them as.
     return (
@@ -126,12 +158,13 @@ def _joined(root: Path, by_folder: Source, found: LabelFiles, hints: Hints) -> S
 
     def entries(spool: Spool) -> Iterator[Entry]:
         rows = {row.file: row for source in sources for row in source.entries(spool) if not row.problem}
+        folder_of = {row.label: classes[file] for file, row in rows.items() if file in classes}
         for entry in by_folder.entries(spool):
             row = rows.get(entry.file or f"{root}/{entry.key}")
             if row is None:
                 yield entry
             elif entry.problem:
-                yield row
+                yield row._replace(label=folder_of.get(row.label, row.label))
             else:
                 is_held_out = entry.split in (None, "train") and row.split not in (None, "train")
                 yield entry._replace(
@@ -146,9 +179,12 @@ def _agreeing(
 ) -> Source:
     """The table, by a label column that divides the images as the folders do."""
     seen = "holds images of its own"
-    for column in () if each.sheet.images else found.label_columns(each.sheet):
+    columns = [] if each.sheet.images else found.label_columns(each.sheet)
+    for column in columns:
         source = table.read(str(root), [each], root, replace(hints, label=column))
         rows = [row for row in source.entries(NO_SPOOL) if row.label and row.file in classes]
+        if not rows and len(columns) > 1:  # it labels other images, so the folders cannot tell which column
+            raise Header(each.sheet).error("it is not clear which column is the label", "Name it `label`.")
         if (odd := _first_disagreement(rows, classes)) is None:
             return source
         seen = f"labels {odd.key} as '{odd.label}'"

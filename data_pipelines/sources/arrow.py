@@ -42,6 +42,26 @@ def read_parquet_sheet(path: UPath) -> Sheet:
     return from_arrow(str(path), schema, cells, batches)
 
 
+def read_arrow_sheet(path: UPath) -> Sheet:
+    """An Arrow stream, as Hugging Face's `save_to_disk` writes it. Mapped, so its images take no memory."""
+    try:
+        source = pa.memory_map(str(path)) if is_local(path) else pa.BufferReader(read_file(path))
+        rows = pa.ipc.open_stream(source).read_all()
+        rows.validate(full=True)
+    except (pa.ArrowException, OSError) as error:
+        raise WinnowError(f"{path} cannot be read as an Arrow stream: {error}") from error
+    return from_table(str(path), rows)
+
+
+def from_table(name: str, rows: pa.Table) -> Sheet:
+    return from_arrow(
+        name,
+        rows.schema,
+        rows.select(scalar_columns(rows.schema)),
+        lambda column: (batch[0] for batch in rows.select([column]).to_batches(IMAGES_AT_ONCE)),
+    )
+
+
 def scalar_columns(schema: pa.Schema) -> list[str]:
     return [field.name for field in schema if is_scalar(field.type)]
 

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import NamedTuple
 
@@ -16,10 +16,13 @@ from winnow.data_pipelines.index import Split
 from winnow.data_pipelines.sources.base import SPLIT_NAMES, Hints, class_name
 from winnow.data_pipelines.sources.sheet import ID_NAMES, LABEL_NAMES, PATH_NAMES, Sheet, plain_name
 
+NAME_THE_LABEL = "Name it `label` and rename any rival, or choose it with --label-column."
+
 _YES, _NO = r"^(true|yes|1([.,]0*)?(e\+?0+)?)$", r"^(false|no|0([.,]0*)?(e\+?0+)?)$"
 # A column is taken for ids if it has this many values, and more than this share of them differ.
 _MIN_IDS, _ID_SHARE = 8, 0.9
 _ROWS_SAMPLED = 20
+_CLASS_NUMBER = re.compile(r"(class|label|category)(id|idx|index|number)")
 _FLAG = re.compile(rf"is({'|'.join(SPLIT_NAMES)})(image|set)?")  # as in is_valid
 
 
@@ -62,8 +65,11 @@ class Header:
     def others(self, used: set[int | None]) -> list[int]:
         return [at for at, name in enumerate(self._plain) if name and at not in used]
 
-    def usual_labels(self, columns: Iterable[int]) -> list[int]:
-        return [at for at in columns if self._plain[at] in LABEL_NAMES]
+    def usual_labels(self, columns: Sequence[int]) -> list[int]:
+        """Those named like a label, or failing that, like a class's number."""
+        return [at for at in columns if self._plain[at] in LABEL_NAMES] or [
+            at for at in columns if _CLASS_NUMBER.fullmatch(self._plain[at])
+        ]
 
     def path(self) -> int | None:
         """By its name, by holding images' names, by a name that ids have, or as the label's only partner."""
@@ -184,7 +190,7 @@ class Header:
             "it is not clear which column is the label" if candidates else "there is no label column",
             "For a run's corrected labels, use the table that `winnow export` writes."
             if "suggestedlabel" in self._plain
-            else "Name it `label` and rename any rival, or choose it with --label-column.",
+            else NAME_THE_LABEL,
         )
 
     def class_columns(self, candidates: list[int]) -> list[int]:

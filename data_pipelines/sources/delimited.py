@@ -145,7 +145,9 @@ def _listed_rows(name: str, top: list[str], text: Iterable[str]) -> Rows:
         len(words) > 1 and (words[-1].lower() in SPLIT_NAMES or re.fullmatch(r"[-\d.]+", "".join(words[-2:])))
         for words in labels
     )
-    if has_more_fields:  # or there are no lines
+    if not any(map(str.strip, top)):
+        raise WinnowError(f"{name} is empty. Give each image a row with its path and label.")
+    if has_more_fields:
         raise WinnowError(
             f"{name} has no header, and its lines are not each a path and a label. "
             "Its first row should be like: path,label"

@@ -1,13 +1,21 @@
 """Signs that a folder's subfolders are not its classes."""
 
 import re
+import shlex
 from pathlib import Path
 
+from winnow.data_pipelines.index import SPLITS
 from winnow.data_pipelines.sources.base import SPLIT_NAMES, named_split, some_of
 from winnow.data_pipelines.sources.folders import children, holds_images
 
 _SHARD = re.compile(
-    r"(.*[\W_])?(part|shard|batch|chunk|fold|folder|split|set|vol|images?|imgs?|data)[\W_]*\d+|0\d{2,}"
+    r"(.*[\W_])?(part|shard|batch|chunk|fold|folder|split|set|vol|images?|imgs?|data)[\W_]*\d+|q?0\d{2,}"
+)
+_FILLER = r"([\W_]|\d|data|set|images?|imgs?|files|resized)*"
+_SPLIT_FOLDER = re.compile(rf"({'|'.join(SPLIT_NAMES)}){_FILLER}")
+_OTHER_SPLIT = re.compile(
+    r"(dev|eval|evaluation|hold.?out|public|private|query|gallery|pred|predict|inference|submission)"
+    + _FILLER
 )
 _CONTAINERS = (
     "images",
@@ -27,7 +35,6 @@ def doubt_about(classes: list[Path]) -> str | None:
     """What speaks against these folders being classes, and what to do about it."""
     names = [folder.name for folder in classes]
     listed = some_of([f"{name}/" for name in names])
-    as_splits = "Rename them train/ and test/, or run `winnow pack TRAIN_FOLDER --test TEST_FOLDER`."
     as_table = (
         "Give a table of the labels as the source. If they are in the images' names, use --labels-from names."
     )
@@ -43,13 +50,44 @@ def doubt_about(classes: list[Path]) -> str | None:
     ):
         return (
             f"{listed} hold only subfolders of the same names ({some_of(sorted(most), 3)}), "
-            f"so they look like splits. {as_splits}"
+            f"so they look like splits or versions. {_as_splits(classes)}"
         )
-    general = [name for name in names if named_split(name) or name.lower() in _CONTAINERS]
-    exact = [name for name in names if name.lower() in SPLIT_NAMES]
-    if len(general) >= max(2, len(names) / 2) or len(exact) > 1 or {*map(str.lower, exact)} - {*_ALSO_THINGS}:
-        remedy = as_splits if all(subfolders) else as_table
-        return f"{some_of([f'{name}/' for name in general])} look like splits or parts, not classes. {remedy}"
-    if sum(bool(_SHARD.fullmatch(name.lower())) for name in names) >= max(2, len(names) / 2):
+    if parts := _named_like_parts(names):
+        has_classes = any(
+            inside for name, inside in zip(names, subfolders, strict=True) if named_split(name) == "train"
+        )
+        remedy = _as_splits(classes) if has_classes else as_table
+        return f"{some_of([f'{name}/' for name in parts])} look like splits or parts, not classes. {remedy}"
+    if _are_shards(names):
         return f"{listed} look like numbered shards, not classes. {as_table}"
     return None
+
+
+def _named_like_parts(names: list[str]) -> list[str]:
+    """One name such as test/ or val_images/ is enough. Vaguer ones must make up half of the folders."""
+    lower = [name.lower() for name in names]
+    plain = [name for name in lower if _SPLIT_FOLDER.fullmatch(name)]
+    vague = [
+        name
+        for name in names
+        if named_split(name)
+        or name.lower() in _CONTAINERS
+        or (plain and _OTHER_SPLIT.fullmatch(name.lower()))
+    ]
+    is_sure = len(plain) > 1 or not set(plain) <= set(_ALSO_THINGS)
+    return vague if is_sure or len(vague) >= max(2, len(names) / 2) else []
+
+
+def _are_shards(names: list[str]) -> bool:
+    """Like part_1/ or 0001/; or two digits of a number or a hash, as in 00/ and 3f/."""
+    if all(re.fullmatch("[0-9a-f]{2}", name) for name in names):
+        return any(name == "00" or re.fullmatch(r"\d[a-f]", name) for name in names)
+    return sum(bool(_SHARD.fullmatch(name.lower())) for name in names) >= max(2, len(names) / 2)
+
+
+def _as_splits(folders: list[Path]) -> str:
+    found = {named_split(folder.name): shlex.quote(str(folder)) for folder in reversed(folders)}
+    if "train" not in found:
+        return f"Give one of them as the source, such as {folders[0]}."
+    others = "".join(f" --{split} {found[split]}" for split in SPLITS[1:] if split in found)
+    return f"If so, run `winnow pack {found['train']}{others} --out DATASET`."

@@ -31,7 +31,9 @@ def read(source: Path) -> Source:
 
 
 def read_animal10n(source: Path) -> Source | None:
-    root = find_folder(source, "training", "raw_image", "raw_image_ver/raw_image")
+    subfolders = children(source)[1]
+    top = [subfolders[0].name] if len(subfolders) == 1 else []
+    root = find_folder(source, "training", "raw_image", "raw_image_ver/raw_image", *top)
     if root is None or not (root / "training").is_dir():
         return None
     names = [file.rpartition("/")[2] for file in children(root / "training")[0] if has_image_suffix(file)]

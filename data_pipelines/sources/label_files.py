@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 
 from upath import UPath
@@ -13,7 +14,7 @@ from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.formats import has_image_suffix
 from winnow.data_pipelines.sources import sidecars, table_files
 from winnow.data_pipelines.sources.base import Hints, named_split
-from winnow.data_pipelines.sources.columns import Header
+from winnow.data_pipelines.sources.columns import NAME_THE_LABEL, Header
 from winnow.data_pipelines.sources.folders import walk_folders
 from winnow.data_pipelines.sources.locating import exact_path, spellings
 from winnow.data_pipelines.sources.sheet import ID_NAMES, Sheet, plain_name
@@ -29,7 +30,6 @@ _OTHER_SUFFIXES = (
     ".yaml",
     ".yml",
     ".lst",
-    ".arrow",
     ".csv.zip",
     ".csv.gz",
 )
@@ -44,6 +44,12 @@ _MAX_TEXT_TABLES = 20  # in one folder. More are notes on single images
 _SIDECARS_SAMPLED = 64
 _MIN_SIDECAR_SHARE = 0.1
 _ROWS_SAMPLED = 1000
+
+
+def _has_plain_label(sheet: Sheet) -> bool:
+    header = Header(sheet)
+    others = header.others({header.path()})
+    return bool(header.usual_labels(others) or header.class_columns(others))
 
 
 class LabelFiles:
@@ -84,6 +90,20 @@ class LabelFiles:
             return divides if self._has_classes else not header.holds_ids(at)
 
         return [header.names[at] for at in filter(could_be, others)]
+
+    def without_descriptions(self) -> list[Table]:
+        """Beside a split's one clear table, another with many columns to choose from holds no labels."""
+        is_clear = [len(self.label_columns(each.sheet)) <= 1 for each in self.tables]
+        settled = {
+            each.sheet.split for each in compress(self.tables, is_clear) if _has_plain_label(each.sheet)
+        }
+        kept = []
+        for each, clear in zip(self.tables, is_clear, strict=True):
+            if each.file and not clear and each.sheet.split in settled and not _has_plain_label(each.sheet):
+                self.unread[each.file] = "It has no label column."
+            else:
+                kept.append(each)
+        return kept
 
     def is_named_for_labels(self, file: Path) -> bool:
         return bool(_LABEL_WORDS.search(str(file.relative_to(self._root)).lower()) or named_split(file.name))
@@ -134,7 +154,7 @@ class LabelFiles:
                 if self.label_columns(sheet) or (sheet.images and split != "test"):
                     self.tables.append(Table(replace(sheet, split=sheet.split or split), file.parent, file))
                 elif split != "test" and (split or not self._has_classes):
-                    self.unread[file] = str(header.error("there is no label column", "Name it `label`."))
+                    self.unread[file] = str(header.error("there is no label column", NAME_THE_LABEL))
         except WinnowError as error:
             reason, is_meant = str(error), is_meant or suffix not in _ANY_TEXT
             self.broken[file] = reason

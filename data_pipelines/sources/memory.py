@@ -18,6 +18,7 @@ from winnow.data_pipelines.sources.arrow import (
     IMAGES_AT_ONCE,
     embedded,
     from_arrow,
+    from_table,
     image_column,
     scalar_columns,
 )
@@ -77,13 +78,7 @@ def _sheet(name: str, data: Any) -> Sheet | None:
         and hasattr(data, "schema")
         and hasattr(data, "__arrow_c_stream__")
     ):
-        rows = pa.table(data)
-        return from_arrow(
-            name,
-            rows.schema,
-            rows.select(scalar_columns(rows.schema)),
-            lambda column: (batch[0] for batch in rows.select([column]).to_batches(IMAGES_AT_ONCE)),
-        )
+        return from_table(name, pa.table(data))
     return None
 
 

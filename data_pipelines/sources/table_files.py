@@ -11,14 +11,14 @@ from upath import UPath
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.sources import delimited
-from winnow.data_pipelines.sources.arrow import read_parquet_sheet
+from winnow.data_pipelines.sources.arrow import read_arrow_sheet, read_parquet_sheet
 from winnow.data_pipelines.sources.base import named_split
 from winnow.data_pipelines.sources.sheet import Sheet, from_records, from_rows
 from winnow.data_pipelines.storage import read_file
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
-SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".json", *_JSON_LINES_SUFFIXES, *PARQUET_SUFFIXES)
+SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".json", *_JSON_LINES_SUFFIXES, *PARQUET_SUFFIXES, ".arrow")
 
 
 def read_sheets(path: UPath) -> list[Sheet]:
@@ -26,6 +26,8 @@ def read_sheets(path: UPath) -> list[Sheet]:
     name, suffix = str(path), path.suffix.lower()
     if suffix in PARQUET_SUFFIXES:
         return [read_parquet_sheet(path)]
+    if suffix == ".arrow":
+        return [read_arrow_sheet(path)]
     content = read_file(path)
     if suffix == ".xlsx":
         return _workbook(name, content)

@@ -23,7 +23,7 @@ def read(source: Path) -> Source | None:
     root = next(
         filter(None, (find_folder(source, marker, "webvision", "WebVision") for marker in markers)), None
     )
-    if root is None:
+    if root is None or not any((root / origin).is_dir() for origin in _ORIGINS):
         return None
     val_folder = root / ("val_images" if (root / "val_images").is_dir() else "val_images_256")
     # Each list with the folder that it needs, and the one that its paths start from.

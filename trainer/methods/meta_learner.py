@@ -90,7 +90,8 @@ class MetaLearner(Method):
         """On copies of BatchNorm's statistics. Fused attention has no second derivative."""
         buffers = {name: buffer.clone() for name, buffer in self.network.named_buffers()}
         with autocast(images.device, self.context.bf16), sdpa_kernel(SDPBackend.MATH):
-            return functional_call(self.network, weights | buffers, (images,))
+            # Tied, a layer that has two names would be swapped twice, and not get its own weights back.
+            return functional_call(self.network, weights | buffers, (images,), tie_weights=False)
 
     def _update_teacher(self, gradients: tuple[Tensor, ...]) -> None:
         ranks = self.context.ranks

@@ -25,5 +25,6 @@ def with_other_columns(table: pa.Table, others: pa.Table) -> pa.Table:
     return table.replace_schema_metadata({_NAMES: json.dumps(names)})
 
 
-def other_columns(table: pa.Table) -> dict[str, pa.ChunkedArray]:
-    return {name: table[name] for name in json.loads((table.schema.metadata or {}).get(_NAMES, "[]"))}
+def other_column_names(saved: pa.Table) -> list[str]:
+    """Of a label table as the run saved it."""
+    return json.loads((saved.schema.metadata or {}).get(_NAMES, "[]"))

@@ -95,7 +95,9 @@ def _corrections(labels: ReviewTable, decisions_file: UPath | None, apply: Apply
     return correct(labels, decisions.decided, apply)
 
 
-def _table_writers(labels: LabelTable, corrections: Corrections, targets: list[UPath]) -> dict[UPath, Writer]:
+def _table_writers(
+    labels: ReviewTable, corrections: Corrections, targets: list[UPath]
+) -> dict[UPath, Writer]:
     writers: dict[UPath, Writer] = dict.fromkeys(
         targets, partial(write_labels, training_labels(labels, corrections))
     )

@@ -13,15 +13,15 @@ from winnow.data_pipelines.sources.table import exact_path
 from winnow.data_pipelines.storage import locate
 from winnow.data_pipelines.tables import write_csv, write_parquet
 from winnow.trainer.commands.export.corrections import Corrections
-from winnow.trainer.runs.label_table import LabelTable
-from winnow.trainer.runs.other_columns import other_columns
+from winnow.trainer.runs.other_columns import other_column_names
+from winnow.trainer.runs.review_table import ReviewTable
 
 _PATHS_TRIED = 100
 
 log = logging.getLogger("winnow")
 
 
-def training_labels(labels: LabelTable, corrections: Corrections) -> pa.Table:
+def training_labels(labels: ReviewTable, corrections: Corrections) -> pa.Table:
     """A row for each training image of the data set. `label` is null where the image should be dropped."""
     table = _table(labels, corrections).filter(labels.is_training).drop_columns("split")
     if not (dataset := labels.dataset):
@@ -44,13 +44,13 @@ def training_labels(labels: LabelTable, corrections: Corrections) -> pa.Table:
     return table
 
 
-def evaluation_labels(labels: LabelTable, corrections: Corrections) -> pa.Table | None:
+def evaluation_labels(labels: ReviewTable, corrections: Corrections) -> pa.Table | None:
     """The images of the other splits, if the reviewer decided on any."""
     others = ~labels.is_training
     return _table(labels, corrections).filter(others) if corrections.by_reviewer[others].any() else None
 
 
-def _table(labels: LabelTable, corrections: Corrections) -> pa.Table:
+def _table(labels: ReviewTable, corrections: Corrections) -> pa.Table:
     decider = corrections.by_winnow.astype(np.int8)
     is_untouched = ~corrections.by_reviewer & ~corrections.by_winnow
     return pa.table(
@@ -60,7 +60,7 @@ def _table(labels: LabelTable, corrections: Corrections) -> pa.Table:
             "label": labels.named(corrections.label),
             "given_label": labels.named(labels.given),
             "decided_by": pa.array(["reviewer", "winnow"]).take(pa.array(decider, mask=is_untouched)),
-            **other_columns(labels.table),
+            **{name: labels.table[name] for name in other_column_names(labels.original.table)},
         }
     )
 
