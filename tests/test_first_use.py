@@ -39,7 +39,9 @@ def test_a_dataset_json_of_ones_own_and_huge_photographs_are_no_obstacle(
             sides.append(boxes[..., 2].max())
             return super().__call__(images, boxes, size)
 
-    monkeypatch.setattr("winnow.trainer.commands.predict.make_decoder", lambda _, *rest: Watched(*rest))
+    monkeypatch.setattr(
+        "winnow.trainer.commands.predict.classifier.make_decoder", lambda _, *rest: Watched(*rest)
+    )
     Image.new("RGB", (4000, 3000), "red").save(source / "huge.jpg")
     assert len(predict(run, source)) == 123
     assert max(sides) <= 256
