@@ -36,6 +36,12 @@ def same_classes(features: Features, rows: Tensor, evidence: Evidence, count: in
     sizes, wrong = labels.bincount(minlength=count), labels != predicted
     codes, confused = (labels * count + predicted)[wrong].unique(return_counts=True)
     common = codes[confused >= (_CONFUSED_SHARE * sizes[codes // count]).clamp(min=3)]
+    commonest = confused.new_zeros(count).scatter_reduce_(0, codes // count, confused, "amax") / sizes.clamp(
+        min=1
+    )
+    # Where most classes are partly filed under another, any two look nearer than they are.
+    # The lower quartile is not moved by the few classes that really are one.
+    dilution = (1 - 2 * float(commonest.quantile(0.25))) ** 2 if count >= _FEWEST else 1
     alike = []
     for pair in {tuple(sorted(divmod(code, count))) for code in common.tolist()}:
         either = torch.isin(predicted, labels.new_tensor(pair))  # leaves out other classes' wrong labels
@@ -43,7 +49,7 @@ def same_classes(features: Features, rows: Tensor, evidence: Evidence, count: in
         if (
             min(len(first), len(second)) >= _FEWEST
             and not _are_separated(*(_preference(evidence.take(part), pair) for part in (first, second)))
-            and _have_one_mean(read_rows(features, rows[first]), read_rows(features, rows[second]))
+            and _have_one_mean(read_rows(features, rows[first]), read_rows(features, rows[second]), dilution)
         ):
             alike.append(pair)
     edges = np.array(alike, dtype=np.int64).reshape(-1, 2).T
@@ -65,11 +71,11 @@ def _are_separated(first: Tensor, second: Tensor) -> bool:
     return area > 0.5 + 1.5 * math.sqrt((1 / len(first) + 1 / len(second)) / 12)
 
 
-def _have_one_mean(first: Tensor, second: Tensor) -> bool:
+def _have_one_mean(first: Tensor, second: Tensor, dilution: float) -> bool:
     variance = (first.var(dim=0).sum() + second.var(dim=0).sum()) / 2
     by_chance = 1 / len(first) + 1 / len(second)
     distance = (first.mean(dim=0) - second.mean(dim=0)).square().sum() / variance
-    return bool(distance - by_chance < max(by_chance, _SAME_MEAN))
+    return bool(distance - by_chance < dilution * max(by_chance, _SAME_MEAN))
 
 
 def double_classes(features: Features, rows: Tensor, labels: Tensor) -> Iterator[Halves]:

@@ -16,6 +16,8 @@ class Constants(NamedTuple):
     """Tau: the mean and spread of a stray's typicality, and the least spread within the classes."""
     kernel_sharpness: float = 2.0
     """The probe's kernel is exp(this x (cosine - 1))."""
+    softening: float = 0.6
+    """A round learns the last one's probabilities to this power, so that an early mistake can be undone."""
     misfiled_gap: float = 0.2
     """An image whose cosine to another class's mean is higher by this much is tried in that class."""
 

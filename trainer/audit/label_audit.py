@@ -20,7 +20,7 @@ from winnow.trainer.telemetry.console import shown
 
 TRAINING, NOT_JUDGED = 0, -1
 
-_ROUNDS = 4
+_ROUNDS = 5
 _TYPICAL = 0.95  # of the usual cosine of a class's images to its mean
 _SOME_SUPPORT = 0.15  # the probe's held-out share of a class
 
@@ -79,7 +79,7 @@ def audit_features(
         sizes = totals(labels.clamp(min=0), shares, count)
         posterior, can_judge = _posterior(evidence, samples, groups, TRAINING, sizes, ranks, constants)
         for _ in shown(range(_ROUNDS - 1 if can_judge else 0), "judging labels", ranks.is_leader):
-            beliefs = posterior.soft_labels(count)
+            beliefs = posterior.soft_labels(count).softened(constants.softening)
             near = nearness(features, groups, beliefs.pooled(groups, shares, count + 1), count, ranks)
             beliefs = _with_misfiled_moved(beliefs, evidence, near, fitted, count, constants)
             if samples.known is not None:

@@ -115,7 +115,9 @@ class NoiseModel:
         self._scores = evidence.scores * (self.can_tell / float((best - second).median().clamp(min=1e-6)))
 
         # From too many slips the fit descends safely. From too few it can end in a poor local maximum.
-        disagreement = self._weights @ (evidence.predicted != classes[:, GIVEN]).double() / self._weights.sum()
+        disagreement = (
+            self._weights @ (evidence.predicted != classes[:, GIVEN]).double() / self._weights.sum()
+        )
         self.parameters = Parameters(*self._prior.mean)._replace(slips=disagreement.clamp(0.02, 0.9).logit())
         at_face_value = F.one_hot(self._scores[:, CANDIDATES].argmax(dim=1), classes.shape[1])
         self._count_pairs(at_face_value.double())

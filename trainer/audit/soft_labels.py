@@ -27,6 +27,12 @@ class SoftLabels(NamedTuple):
             @ features
         )
 
+    def softened(self, power: float) -> "SoftLabels":
+        """Less sure, with the same total for each image."""
+        weights = self.weights**power
+        scale = self.weights.sum(dim=1, keepdim=True) / weights.sum(dim=1, keepdim=True).clamp(min=1e-9)
+        return SoftLabels(self.classes, weights * scale)
+
     def overruled(self, classes: Tensor) -> "SoftLabels":
         """Sure of `classes`, wherever that is not -1."""
         sure, first = (classes >= 0)[:, None], torch.arange(self.classes.shape[1], device=classes.device) == 0
