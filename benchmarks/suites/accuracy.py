@@ -7,7 +7,7 @@ from benchmarks import datasets, scores
 from benchmarks.bench import Bench, Result, Settings
 from benchmarks.tables import Table
 
-_METHODS = {
+_METHODS: dict[str, Settings] = {
     "`ce`, plain training, with no probe": {"method": "ce", "audit.probe": False},
     "`ce+snscl`, with no probe": {"method": "ce+snscl", "audit.probe": False},
     "`auto`, the default": {"method": "auto"},

@@ -76,12 +76,12 @@ def audit_features(
             samples = samples._replace(labels=labels, known=known)
             evidence = evidence_for(_as_given(labels, known), penalty)
 
-        sizes = totals(labels.clamp(min=0), shares, count)
+        first_evidence, sizes = evidence, totals(labels.clamp(min=0), shares, count)
         posterior, can_judge = _posterior(evidence, samples, groups, TRAINING, sizes, ranks, constants)
         for _ in shown(range(_ROUNDS - 1 if can_judge else 0), "judging labels", ranks.is_leader):
             beliefs = posterior.soft_labels(count).softened(constants.softening)
             near = nearness(features, groups, beliefs.pooled(groups, shares, count + 1), count, ranks)
-            beliefs = _with_misfiled_moved(beliefs, evidence, near, fitted, count, constants)
+            beliefs = _with_misfiled_moved(beliefs, first_evidence, near, fitted, count, constants)
             if samples.known is not None:
                 beliefs = beliefs.overruled(samples.known)
             evidence = evidence_for(beliefs, min(penalty, CORRECTED_PENALTY))
@@ -181,6 +181,7 @@ def _with_misfiled_moved(
     """Move images that are typical of another class and far from their own, for the next round to judge.
 
     The kernel would otherwise learn a batch of them as one more part of the class that it was misfiled in.
+    `evidence` is the first round's, or each move would draw in more of a class that has many varieties.
     """
     at_home = (fitted & (near.to_nearest == near.to_likeliest)).float()
     usual = totals(near.nearest, at_home * near.to_nearest, count) / totals(near.nearest, at_home, count)

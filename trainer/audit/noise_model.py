@@ -245,9 +245,11 @@ def _possible_columns(classes: Tensor, known: Tensor) -> Tensor:
 def _beats_chance(labels: Tensor, predicted: Tensor, weights: Tensor, class_count: int) -> bool:
     """Whether the evidence agrees with more labels than guessing would, by three standard deviations."""
     total = float(weights.sum())
-    expected = float(totals(labels, weights, class_count) @ totals(predicted, weights, class_count)) / total
-    deviation = math.sqrt(max(0, expected * (1 - expected / total)))
-    return float(weights @ (predicted == labels).double()) > expected + 3 * deviation + 1e-6
+    given, guessed = (totals(classes, weights, class_count) / total for classes in (labels, predicted))
+    chance = float(given @ guessed)
+    variance = chance + chance**2 - float((given * guessed) @ (given + guessed))  # Fleiss's, of Cohen's kappa
+    agreement = float(weights @ (predicted == labels).double()) / total
+    return agreement > chance + 3 * math.sqrt(max(0, variance) / total) + 1e-6
 
 
 def totals(groups: Tensor, values: Tensor, size: int) -> Tensor:
