@@ -20,7 +20,7 @@ from winnow.trainer.telemetry.console import shown
 
 TRAINING, NOT_JUDGED = 0, -1
 
-_ROUNDS = 5
+_ROUNDS, _ROUNDS_IF_LARGE, _LARGE = 5, 3, 50_000  # the last rounds help only classes with few images
 _TYPICAL = 0.95  # of the usual cosine of a class's images to its mean
 _SOME_SUPPORT = 0.15  # the probe's held-out share of a class
 
@@ -34,6 +34,13 @@ class Samples(NamedTuple):
     )
     groups: Tensor  # copies share a number
     known: Tensor | None = None  # the true class where a person has said it, and else -1
+
+    def renamed(self, names: Tensor) -> "Samples":
+        """With each class replaced by its entry in `names`."""
+        with_none = F.pad(names, (0, 1), value=-1)
+        return self._replace(
+            labels=with_none[self.labels], known=None if self.known is None else with_none[self.known]
+        )
 
 
 class Audit(NamedTuple):
@@ -55,36 +62,36 @@ def audit_features(
         classes = (labels.clamp(min=0)[:, None] + torch.arange(min(count, 5), device=labels.device)) % count
         return Audit(_unjudged(classes, labels), can_judge=False)
 
-    with kernel_features(features, groups, rows[fitted], ranks, constants) as lifted:
-        probe = Probe(lifted, groups, fitted, ranks)
+    lifted, basis = kernel_features(features, groups, rows[fitted], ranks, constants)
 
-        def evidence_for(beliefs: SoftLabels, penalty: int) -> Evidence:
-            pooled = beliefs.pooled(groups, shares, count + 1)
-            typicality = nearness(features, groups, pooled, count, ranks).to_nearest
-            return Evidence(*probe.scores(pooled, labels, count, penalty), typicality)
+    def pooled(beliefs: SoftLabels) -> SoftLabels:
+        return beliefs.pooled(groups, shares, count + 1)
 
-        penalty = probe.best_penalty(
-            _as_given(labels, samples.known).pooled(groups, shares, count + 1), count
+    with lifted:
+        probe, beliefs = Probe(lifted, basis, groups, fitted, ranks), _as_given(samples)
+        penalty, near = (
+            probe.best_penalty(pooled(beliefs), count),
+            nearness(features, groups, pooled(beliefs), count, ranks),
         )
-        evidence = evidence_for(_as_given(labels, samples.known), penalty)
-        names = same_classes(features, rows[fitted], evidence.take(fitted), count)
-        if len(ranks.broadcast(names).unique()) < count:
-            labels = torch.where(labels < 0, labels, names[labels])
-            known = (
-                None if samples.known is None else torch.where(samples.known < 0, -1, names[samples.known])
+        first = Evidence(*probe.scores(pooled(beliefs), samples.labels, count, penalty), near.to_nearest)
+        names = ranks.broadcast(same_classes(features, rows[fitted], first.take(fitted), count))
+        if len(names.unique()) < count:
+            samples = samples.renamed(names)
+            first = Evidence(
+                *probe.scores(pooled(_as_given(samples)), samples.labels, count, penalty), near.to_nearest
             )
-            samples = samples._replace(labels=labels, known=known)
-            evidence = evidence_for(_as_given(labels, known), penalty)
 
-        first_evidence, sizes = evidence, totals(labels.clamp(min=0), shares, count)
+        evidence, sizes = first, totals(samples.labels.clamp(min=0), shares, count)
         posterior, can_judge = _posterior(evidence, samples, groups, TRAINING, sizes, ranks, constants)
-        for _ in shown(range(_ROUNDS - 1 if can_judge else 0), "judging labels", ranks.is_leader):
+        rounds = _ROUNDS if fitted.sum() < _LARGE else _ROUNDS_IF_LARGE
+        for _ in shown(range(rounds - 1 if can_judge else 0), "judging labels", ranks.is_leader):
             beliefs = posterior.soft_labels(count).softened(constants.softening)
-            near = nearness(features, groups, beliefs.pooled(groups, shares, count + 1), count, ranks)
-            beliefs = _with_misfiled_moved(beliefs, first_evidence, near, fitted, count, constants)
-            if samples.known is not None:
-                beliefs = beliefs.overruled(samples.known)
-            evidence = evidence_for(beliefs, min(penalty, CORRECTED_PENALTY))
+            near = nearness(features, groups, pooled(beliefs), count, ranks)
+            beliefs = _with_misfiled_moved(beliefs, first, near, fitted, count, constants).overruled(
+                samples.known
+            )
+            scores = probe.scores(pooled(beliefs), samples.labels, count, min(penalty, CORRECTED_PENALTY))
+            evidence = Evidence(*scores, near.to_nearest)
             posterior, _ = _posterior(evidence, samples, groups, TRAINING, sizes, ranks, constants)
 
     posterior = _with_other_sets(posterior, evidence, samples, groups, sizes, ranks, constants)
@@ -92,7 +99,9 @@ def audit_features(
         return Audit(posterior, can_judge)
     trusted = fitted & (posterior.probabilities[:, GIVEN] >= SUSPECT_BELOW)
     alike = [(names == name).nonzero()[:, 0].tolist() for name in (names.bincount() > 1).nonzero()[:, 0]]
-    return Audit(posterior, can_judge, alike, list(double_classes(features, rows[trusted], labels[trusted])))
+    return Audit(
+        posterior, can_judge, alike, list(double_classes(features, rows[trusted], samples.labels[trusted]))
+    )
 
 
 def audit_table(table: SampleTable, flattens_strays: bool, ranks: Ranks) -> Audit:
@@ -194,10 +203,10 @@ def _with_misfiled_moved(
     return beliefs.overruled(torch.where(moved, near.nearest, -1))
 
 
-def _as_given(labels: Tensor, known: Tensor | None) -> SoftLabels:
+def _as_given(samples: Samples) -> SoftLabels:
     # Spare columns leave room for the different labels of a group of copies.
-    given = SoftLabels(labels.clamp(min=0)[:, None].repeat(1, 4), F.one_hot(labels * 0, 4).float())
-    return given if known is None else given.overruled(known)
+    classes = samples.labels.clamp(min=0)[:, None].repeat(1, 4)
+    return SoftLabels(classes, F.one_hot(samples.labels * 0, 4).float()).overruled(samples.known)
 
 
 def _unjudged(classes: Tensor, labels: Tensor) -> Posterior:

@@ -43,6 +43,7 @@ GIVEN, RIVALS, CANDIDATES, REST, NONE = 0, slice(1, -2), slice(0, -2), -2, -1
 
 _FITTED_SAMPLES = 20_000  # plenty for five parameters; C is counted on all samples
 _CHUNK = 100_000
+_CHANCE_LOOK_ALIKES = 0.04
 _COUNTS = 3
 _STEPS = 20  # of L-BFGS, after each count
 
@@ -222,7 +223,9 @@ class NoiseModel:
         weighted, own = beliefs * weights, beliefs * (weights > 0)
         of_pair = totals(self._pair_of, weighted, int(self._pair_of.max()) + 1)[self._pair_of]
         of_class = totals(classes, weighted, count)[classes]
-        is_pair = of_pair > (self._constants.pair_share * of_class).clamp(min=1.5)
+        # A large class always has a few images that look like a small one.
+        by_chance = (_CHANCE_LOOK_ALIKES * self._sizes[classes[:, :1]]).clamp(min=1.5)
+        is_pair = of_pair > torch.maximum(self._constants.pair_share * of_class, by_chance)
         is_pair[:, GIVEN] = False
         self._pairs = is_pair * (of_pair - own).relu() / ((of_class - own).relu() + 1)
         self._paired = totals(classes, is_pair * weighted / (of_class + 1), count)

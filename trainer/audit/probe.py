@@ -23,13 +23,16 @@ _PENALTIES = (0.1, 0.3, 1.0, 3.0, 10.0)
 CORRECTED_PENALTY = _PENALTIES.index(1.0)  # the most that labels need once they have been corrected
 _LANDMARKS = 2048
 _CANDIDATES = 8
-_STRETCH = 0.45
+_STRETCH = 0.5
 
 
 def kernel_features(
     features: Features, groups: Tensor, fitted_rows: Tensor, ranks: Ranks, constants: Constants
-) -> FeatureFile:
-    """Of this rank's rows. Each row gets those of the row that names its group."""
+) -> tuple[FeatureFile, Tensor]:
+    """This rank's rows' similarities to some landmarks, and the matrix that makes Nystrom features of them.
+
+    Each row gets those of the row that names its group.
+    """
     chosen = keyed_rng("landmarks").permutation(len(fitted_rows))[:_LANDMARKS]
     landmarks = read_rows(features, fitted_rows[torch.from_numpy(chosen).to(ranks.device)])
     mean = landmarks.mean(dim=0)
@@ -39,20 +42,21 @@ def kernel_features(
         return (directions @ landmarks.T).sub_(1).mul_(constants.kernel_sharpness).exp_()
 
     # The diagonal is a little over one, because look-alike landmarks would make the matrix singular.
-    factor = torch.linalg.cholesky(kernel(landmarks).double().fill_diagonal_(1.01), upper=True).float()
+    factor = torch.linalg.cholesky(kernel(landmarks).double().fill_diagonal_(1.01), upper=True)
     lifted = FeatureFile(len(landmarks), ranks.device)
     for rows, chunk in own_chunks(features, groups, ranks):
-        similarities = kernel(F.normalize(chunk - mean, dim=1))
-        lifted.append(rows, torch.linalg.solve_triangular(factor, similarities, upper=True, left=False))
-    return lifted
+        lifted.append(rows, kernel(F.normalize(chunk - mean, dim=1)))
+    return lifted, torch.linalg.inv(factor)
 
 
 class Probe:
     """Its targets are pooled: each group's are at the row that names it."""
 
-    def __init__(self, lifted: FeatureFile, groups: Tensor, fitted: Tensor, ranks: Ranks) -> None:
+    def __init__(
+        self, lifted: FeatureFile, basis: Tensor, groups: Tensor, fitted: Tensor, ranks: Ranks
+    ) -> None:
         self._groups, self._fitted, self._ranks = groups, fitted, ranks
-        self._ridge = Ridge(lifted, fitted, torch.tensor(_PENALTIES, device=ranks.device), ranks)
+        self._ridge = Ridge(lifted, fitted, torch.tensor(_PENALTIES, device=ranks.device), ranks, basis)
 
     def best_penalty(self, targets: SoftLabels, count: int) -> int:
         """The one whose held-out scores correlate best with `targets`."""

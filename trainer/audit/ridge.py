@@ -25,8 +25,18 @@ class Moments(NamedTuple):
 
 
 class Ridge:
-    def __init__(self, features: FeatureFile, fitted: Tensor, penalties: Tensor, ranks: Ranks) -> None:
-        """`fitted` says which rows take part. A penalty's unit is the mean squared length of an x."""
+    def __init__(
+        self,
+        features: FeatureFile,
+        fitted: Tensor,
+        penalties: Tensor,
+        ranks: Ranks,
+        basis: Tensor | None = None,
+    ) -> None:
+        """`fitted` says which rows take part. A penalty's unit is the mean squared length of an x.
+
+        With a `basis`, x is a row of `features` times that matrix. No row is really multiplied by it.
+        """
         self._features, self._fitted, self._ranks = features, fitted, ranks
         total = torch.zeros(features.width + 1, dtype=torch.float64, device=ranks.device)
         for rows, chunk in features:
@@ -37,8 +47,9 @@ class Ridge:
         gram = total.new_zeros(features.width, features.width)
         for _, chunk in self._fitted_rows():
             gram += chunk.T @ chunk
-        variances, axes = torch.linalg.eigh(ranks.sum(gram).float())
-        self._axes = ranks.broadcast(axes.contiguous())
+        ranks.sum(gram)
+        variances, axes = torch.linalg.eigh((gram if basis is None else basis.T @ gram @ basis).float())
+        self._axes = ranks.broadcast((axes if basis is None else basis.float() @ axes).contiguous())
         self._gains = 1 / (variances.relu() + penalties[:, None] * (variances.sum() / self._count + 1e-9))
 
         self._leverages = self._gains.new_zeros(len(fitted), len(penalties))

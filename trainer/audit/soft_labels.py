@@ -33,8 +33,10 @@ class SoftLabels(NamedTuple):
         scale = self.weights.sum(dim=1, keepdim=True) / weights.sum(dim=1, keepdim=True).clamp(min=1e-9)
         return SoftLabels(self.classes, weights * scale)
 
-    def overruled(self, classes: Tensor) -> "SoftLabels":
+    def overruled(self, classes: Tensor | None) -> "SoftLabels":
         """Sure of `classes`, wherever that is not -1."""
+        if classes is None:
+            return self
         sure, first = (classes >= 0)[:, None], torch.arange(self.classes.shape[1], device=classes.device) == 0
         return SoftLabels(
             torch.where(sure, classes[:, None], self.classes), torch.where(sure, first, self.weights)
