@@ -70,9 +70,9 @@ def cifar10n_rows(bench: Bench, column: str) -> list[Labelled]:
     return [Labelled(folder / row["path"], row[column], row["clean"]) for row in chosen]
 
 
-def training_rows(bench: Bench, name: str) -> list[Labelled]:
+def photograph_rows(bench: Bench, name: str, split: str = "train") -> list[Labelled]:
     """Of grocery81 or food10."""
-    images = sorted((_photographs(bench, name) / "train").glob("*/*"))
+    images = sorted((_photographs(bench, name) / split).glob("*/*"))
     return [Labelled(image, image.parent.name, image.parent.name) for image in images]
 
 
@@ -98,7 +98,7 @@ def cifar10n_audit(bench: Bench, column: str = "clean") -> Result:
 
 
 def grocery_audit(bench: Bench, kind: str = "none", rate: float = 0.0) -> Result:
-    rows = training_rows(bench, "grocery81")
+    rows = photograph_rows(bench, "grocery81")
     if kind == "none":
         return audit(bench, "audit-grocery81", rows)
     return audit(

@@ -82,7 +82,7 @@ def real_faults(bench: Bench) -> Table:
 def _false_alarms(bench: Bench) -> Iterable[list[str]]:
     for name, rows, clean, every, size in (
         ("CIFAR-10", datasets.cifar10n_rows(bench, "clean"), datasets.cifar10n_audit(bench), 3, 20),
-        ("grocery81", datasets.training_rows(bench, "grocery81"), datasets.grocery_audit(bench), 4, 4),
+        ("grocery81", datasets.photograph_rows(bench, "grocery81"), datasets.grocery_audit(bench), 4, 4),
     ):
         yield [f"Clean {name}", "Flagged", f"{kept.table_of(clean).flagged.mean():.2%}"]
         rows, rare = faults.with_rare_classes(rows, every, size)
@@ -92,7 +92,7 @@ def _false_alarms(bench: Bench) -> Iterable[list[str]]:
 
 
 def _copies(bench: Bench) -> Iterable[list[str]]:
-    rows = faults.with_slips(datasets.training_rows(bench, "grocery81"), 0.04)
+    rows = faults.with_slips(datasets.photograph_rows(bench, "grocery81"), 0.04)
     plain = datasets.audit(bench, "audit-slips", rows, datasets.grocery_audit(bench))
     copied = [row for number, row in enumerate(rows) if row.label != row.truth or number % 25 == 0]
     folder = bench.made(faults.write_copies, [row.path for row in copied])
@@ -126,7 +126,7 @@ def _pairs(groups: Iterable[object]) -> int:
 
 
 def _misfiled(bench: Bench) -> Iterable[list[str]]:
-    rows, clean = datasets.training_rows(bench, "grocery81"), datasets.grocery_audit(bench)
+    rows, clean = datasets.photograph_rows(bench, "grocery81"), datasets.grocery_audit(bench)
     runs = [
         datasets.audit(
             bench,
@@ -141,12 +141,14 @@ def _misfiled(bench: Bench) -> Iterable[list[str]]:
 
 
 def _strays(bench: Bench) -> Iterable[list[str]]:
-    grocery, food = (datasets.training_rows(bench, name) for name in ("grocery81", "food10"))
+    grocery, food = (datasets.photograph_rows(bench, name) for name in ("grocery81", "food10"))
     as_given = datasets.audit(bench, "audit-food10", food)
     dishes = [row for row in food if kept.name_of(row.path) not in _KNOWN_STRAYS]
+    checked = datasets.photograph_rows(bench, "food10", "test")
     for case, rows, others, like in (
         ("1% of food10's images in grocery81", grocery, dishes, datasets.grocery_audit(bench)),
-        ("1% of grocery81's images in food10", dishes, grocery, as_given),
+        ("1% of grocery81's images in food10's checked test split", checked, grocery, None),
+        ("The same in its training split, which has strays of its own", dishes, grocery, as_given),
     ):
         run = datasets.audit(bench, f"audit-strays-{len(rows)}", faults.with_strays(rows, others, 0.01), like)
         of_no_class = f1_score(kept.is_wrong(run), kept.table_of(run).out_of_distribution)
@@ -160,7 +162,7 @@ def _of(hits: NDArray[np.bool_]) -> str:
 
 
 def sensitivity(bench: Bench) -> Table:
-    grocery, food = (datasets.training_rows(bench, name) for name in ("grocery81", "food10"))
+    grocery, food = (datasets.photograph_rows(bench, name) for name in ("grocery81", "food10"))
     strays = faults.with_strays(
         grocery, [row for row in food if kept.name_of(row.path) not in _KNOWN_STRAYS], 0.01
     )

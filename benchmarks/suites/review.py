@@ -90,7 +90,7 @@ def guided_check(bench: Bench) -> Table:
 
 
 def search(bench: Bench) -> Table:
-    mistaken = faults.with_mistaken_classes(datasets.training_rows(bench, "grocery81"), _LOOK_ALIKES, 0.8)
+    mistaken = faults.with_mistaken_classes(datasets.photograph_rows(bench, "grocery81"), _LOOK_ALIKES, 0.8)
     runs = _human_noise(bench)
     runs[f"grocery81, most of {len(_LOOK_ALIKES)} classes labelled as look-alikes"] = datasets.audit(
         bench, "audit-look-alikes", mistaken, datasets.grocery_audit(bench)

@@ -1,6 +1,7 @@
 """Try this machine's driver, GPUs, decoder, compiler and NCCL, and say what to change.
 
-example: winnow doctor
+example:
+  winnow doctor
 """
 
 import argparse
