@@ -294,3 +294,15 @@ def test_trainings_own_evidence_cannot_judge_labels_that_it_has_memorised(has_me
     audit = audit_table(table, False, ONE_RANK)
     assert audit.can_judge != has_memorised
     assert judge(audit.posterior, labels.numpy()).suggested.tolist() == logits.argmax(dim=1).tolist()
+
+
+def test_trainings_lean_towards_the_given_labels_is_taken_out():
+    truth = torch.arange(900) % 6
+    labels = (truth + (torch.arange(900) % 5 < 2) * (1 + torch.arange(900) % 4)) % 6
+    noise = 0.3 * torch.randn(900, 6, generator=torch.Generator().manual_seed(0))
+    table = SampleTable(labels, 6)
+    logits = 2 * torch.eye(6)[truth] + 1.5 * torch.eye(6)[labels] + noise
+    table.record(torch.arange(900), torch.ones(900, dtype=torch.bool), logits)
+    table.settle(ONE_RANK)
+    verdicts = judge(audit_table(table, False, ONE_RANK).posterior, labels.numpy())
+    assert score_detection(verdicts, labels.numpy(), truth.numpy()).f1 > 0.9

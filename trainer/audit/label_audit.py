@@ -15,6 +15,7 @@ from winnow.trainer.audit.probe import CORRECTED_PENALTY, Probe, kernel_features
 from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.audit.verdicts import SUSPECT_BELOW, Posterior
 from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.samples.mixture import reliability
 from winnow.trainer.samples.table import SampleTable
 from winnow.trainer.telemetry.console import shown
 
@@ -114,7 +115,7 @@ def audit_table(table: SampleTable, flattens_strays: bool, ranks: Ranks) -> Audi
     return audit_evidence(evidence_of(table, flattens_strays), samples, table.class_count, ranks)
 
 
-def evidence_of(table: SampleTable, flattens_strays: bool) -> Evidence:
+def evidence_of(table: SampleTable, flattens_strays: bool, is_trained_on: bool = True) -> Evidence:
     scores, count = table.settled.evidence, table.class_count
     classes = torch.cat([table.labels[:, None].long(), scores.classes[:-1].long()], dim=1)
     named, rest = (
@@ -125,7 +126,17 @@ def evidence_of(table: SampleTable, flattens_strays: bool) -> Evidence:
     rest = rest if others else named.amin(dim=1, keepdim=True)
     # A flat prediction has its mean for its best score. That is a sign only if the method teaches it.
     no_class = (named.sum(dim=1, keepdim=True) + others * rest) / count if flattens_strays else rest - 100
+    named[:, GIVEN] -= _lean(table, named[:, GIVEN] - named[:, 1:].amax(dim=1)) if is_trained_on else 0
     return Evidence(classes, torch.cat([named, rest, no_class], dim=1), torch.ones_like(named[:, 0]))
+
+
+def _lean(table: SampleTable, margins: Tensor) -> float:
+    """How far memorising has raised each given label's score over its best rival's.
+
+    Without that, the labels in the loss mixture's upper group would be the ones that lose to a rival.
+    """
+    doubted = int((reliability(table.mean_loss, table.labels.long(), table.class_count) < 0.5).sum())
+    return max(0, float(margins[table.seen].kthvalue(doubted).values)) if doubted else 0
 
 
 def audit_evidence(evidence: Evidence, samples: Samples, count: int, ranks: Ranks) -> Audit:

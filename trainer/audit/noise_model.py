@@ -224,7 +224,7 @@ class NoiseModel:
         of_pair = totals(self._pair_of, weighted, int(self._pair_of.max()) + 1)[self._pair_of]
         of_class = totals(classes, weighted, count)[classes]
         # A large class always has a few images that look like a small one.
-        by_chance = (_CHANCE_LOOK_ALIKES * self._sizes[classes[:, :1]]).clamp(min=1.5)
+        by_chance = (_CHANCE_LOOK_ALIKES * self._sizes[classes[:, :1]]).clamp(min=2.5)
         is_pair = of_pair > torch.maximum(self._constants.pair_share * of_class, by_chance)
         is_pair[:, GIVEN] = False
         self._pairs = is_pair * (of_pair - own).relu() / ((of_class - own).relu() + 1)

@@ -48,11 +48,12 @@ def judge_by_probe(job: Job) -> Judgement:
 
 def judge_by_training(job: Job, method: Method, by_probe: Judgement | None) -> Judgement:
     """Without a probe, copies are the images whose stored bytes are equal."""
-    tables, flattens = (job.table, _score_other_images(job, method)), method.traits.flattens_strays
-    evidence = Evidence(
-        *map(torch.cat, zip(*(evidence_of(table, flattens) for table in tables), strict=True))
+    others, flattens = _score_other_images(job, method), method.traits.flattens_strays
+    parts = evidence_of(job.table, flattens), evidence_of(others, flattens, is_trained_on=False)
+    evidence, seen = (
+        Evidence(*map(torch.cat, zip(*parts, strict=True))),
+        torch.cat([job.table.seen, others.seen]),
     )
-    seen = torch.cat([table.seen for table in tables])
     samples = _samples(job, seen, torch.arange(len(seen), device=seen.device))
     groups = by_probe.groups if by_probe else np.unique(job.data.everything.digest, return_inverse=True)[1]
     return Judgement(audit_evidence(evidence, samples, len(job.data.classes), job.ranks), "training", groups)
