@@ -13,9 +13,9 @@ from winnow.trainer.audit.features import Features
 from winnow.trainer.audit.noise_model import CANDIDATES, GIVEN, REST, Evidence, NoiseModel, totals
 from winnow.trainer.audit.probe import CORRECTED_PENALTY, Probe, kernel_features
 from winnow.trainer.audit.soft_labels import SoftLabels
+from winnow.trainer.audit.trained_evidence import evidence_of
 from winnow.trainer.audit.verdicts import SUSPECT_BELOW, Posterior
 from winnow.trainer.runtime.ranks import Ranks
-from winnow.trainer.samples.mixture import reliability
 from winnow.trainer.samples.table import SampleTable
 from winnow.trainer.telemetry.console import shown
 
@@ -113,30 +113,6 @@ def audit_table(table: SampleTable, flattens_strays: bool, ranks: Ranks) -> Audi
         torch.arange(len(table), device=ranks.device),
     )
     return audit_evidence(evidence_of(table, flattens_strays), samples, table.class_count, ranks)
-
-
-def evidence_of(table: SampleTable, flattens_strays: bool, is_trained_on: bool = True) -> Evidence:
-    scores, count = table.settled.evidence, table.class_count
-    classes = torch.cat([table.labels[:, None].long(), scores.classes[:-1].long()], dim=1)
-    named, rest = (
-        torch.cat([scores.given[:-1, None], scores.scores[:-1]], dim=1),
-        scores.rest[:-1, None].float(),
-    )
-    others = count - classes.shape[1]
-    rest = rest if others else named.amin(dim=1, keepdim=True)
-    # A flat prediction has its mean for its best score. That is a sign only if the method teaches it.
-    no_class = (named.sum(dim=1, keepdim=True) + others * rest) / count if flattens_strays else rest - 100
-    named[:, GIVEN] -= _lean(table, named[:, GIVEN] - named[:, 1:].amax(dim=1)) if is_trained_on else 0
-    return Evidence(classes, torch.cat([named, rest, no_class], dim=1), torch.ones_like(named[:, 0]))
-
-
-def _lean(table: SampleTable, margins: Tensor) -> float:
-    """How far memorising has raised each given label's score over its best rival's.
-
-    Without that, the labels in the loss mixture's upper group would be the ones that lose to a rival.
-    """
-    doubted = int((reliability(table.mean_loss, table.labels.long(), table.class_count) < 0.5).sum())
-    return max(0, float(margins[table.seen].kthvalue(doubted).values)) if doubted else 0
 
 
 def audit_evidence(evidence: Evidence, samples: Samples, count: int, ranks: Ranks) -> Audit:
