@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, PpmImagePlugin
 
 ARRAY_MARK = b"winnow array\n"
 _USUAL_WHITES = (1, 255, 65535)
@@ -72,12 +72,16 @@ def is_deep(image: Image.Image) -> bool:
     """Whether an image that is not loaded yet has more than eight bits."""
     if image.format in ("PNG", "TIFF") and _DEEP_COLOUR.fullmatch(_raw_mode(image)):
         return True
+    if image.format == "PPM" and image.mode == "RGB":
+        return _ppm_white(image) > 255
     return image.mode == "F" or image.mode.startswith("I")
 
 
 def deep_values(image: Image.Image, content: bytes) -> NDArray[Any]:
     if not image.mode.startswith("RGB"):
         return np.asarray(image)
+    if image.format == "PPM":
+        return _ppm_values(image, content)
     # Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low one.
     other = Image.open(io.BytesIO(content), formats=["PNG", "TIFF"])
     swapped = _raw_mode(image)[:-1] + ("L" if _raw_mode(image).endswith("B") else "B")
@@ -86,6 +90,19 @@ def deep_values(image: Image.Image, content: bytes) -> NDArray[Any]:
         for tile in other.tile
     ]
     return (np.asarray(image).astype(np.uint16) << 8 | np.asarray(other))[..., :3]
+
+
+def _ppm_white(image: Any) -> int:
+    arguments = image.tile[0].args
+    return 255 if isinstance(arguments, str) else arguments[-1]
+
+
+def _ppm_values(image: Any, content: bytes) -> NDArray[Any]:
+    """Pillow keeps 16 bits only of grey, so it is given the channels as a grey image three times as wide."""
+    grey_kind = {b"P3": b"P2", b"P6": b"P5"}[content[:2]]
+    header = b"%b %d %d %d\n" % (grey_kind, 3 * image.width, image.height, _ppm_white(image))
+    grey = PpmImagePlugin.PpmImageFile(io.BytesIO(header + content[image.tile[0].offset :]))
+    return np.asarray(grey).astype(np.uint16).reshape(image.height, image.width, 3)
 
 
 def _raw_mode(image: Any) -> str:

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from tests.miniatures import encode, picture, stored, write
+from winnow.data_pipelines.images import prepare_image
 from winnow.data_pipelines.packing.pack import pack
 
 RAMP = np.linspace(0, 1, 40 * 48).reshape(40, 48)
@@ -24,6 +25,10 @@ def png_16_bit_colour(values):
         + chunk(b"IDAT", zlib.compress(rows))
         + chunk(b"IEND", b"")
     )
+
+
+def ppm_16_bit(values):
+    return b"P6 %d %d 65535\n" % values.shape[::-1] + np.dstack([values] * 3).astype(">u2").tobytes()
 
 
 def as_type(kind, format="TIFF"):
@@ -45,6 +50,7 @@ def brightness(dataset):
         (-1024, 3000, as_type(np.int32)),
         (-0.003, 0.002, as_type(np.float32)),
         (0, 4095, png_16_bit_colour),
+        (0, 4095, ppm_16_bit),
     ],
 )
 def test_one_scale_spans_the_set_and_keeps_dim_images_dim(tmp_path, black, white, save):
@@ -69,3 +75,14 @@ def test_missing_values_and_test_images_do_not_set_the_scale(tmp_path):
     for key, factor in {"train/a/0": 1, "train/b/1": 1, "test/a/2": 2}.items():
         write(tmp_path / "in" / key, as_type(np.float32)(np.where(values > 0, values * factor, values)))
     assert pack(tmp_path / "in", tmp_path / "out").manifest.pixel_scale == pytest.approx((10, 40), abs=0.1)
+
+
+@pytest.mark.parametrize("white", [255, 4095, 65535])
+@pytest.mark.parametrize("kind", [b"P3", b"P6"])
+def test_a_ppm_keeps_its_colours(kind, white):
+    values = np.full((8, 9, 3), (white, white // 2, 0))
+    binary = values.astype(">u2" if white > 255 else "u1").tobytes()
+    pixels = binary if kind == b"P6" else " ".join(map(str, values.flat)).encode()
+    image = prepare_image(b"%b\n# a comment\n9 8\n%d\n%b" % (kind, white, pixels), 0)
+    assert image.is_deep == (white > 255)
+    assert Image.open(io.BytesIO(image.content)).getpixel((4, 4)) == pytest.approx((255, 127, 0), abs=3)
