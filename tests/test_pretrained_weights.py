@@ -21,6 +21,16 @@ def test_a_resumed_run_needs_none(jobs, unbroken, tmp_path):
     assert_same_model(jobs.out, unbroken(1))
 
 
+def test_a_runs_model_is_checked_when_it_is_given_as_weights(colour_run, tmp_path):
+    file, content = tmp_path / "model.safetensors", (colour_run / "model.safetensors").read_bytes()
+    settings = ModelSettings(name=TINY["model.name"], weights=str(file))
+    file.write_bytes(content)
+    assert build_network(settings, 4, 32).classifier.out_features == 4
+    file.write_bytes(content[:-9] + bytes([content[-9] ^ 1]) + content[-8:])
+    with pytest.raises(WinnowError, match=r"model\.weights: .*model\.safetensors is damaged"):
+        build_network(settings, 4, 32)
+
+
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.send_response(self.server.status)

@@ -11,15 +11,18 @@ import huggingface_hub.constants
 import timm
 import torch
 import torch.nn.functional as F
+from safetensors import SafetensorError
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.models import group_parameters
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from upath import UPath
 
 from winnow.data_pipelines.errors import StorageError, WinnowError
 from winnow.data_pipelines.storage import exists, locate, read_file
 from winnow.trainer.config import ModelSettings, resolved
 from winnow.trainer.models import small_networks  # noqa: F401  (registers them with timm)
+from winnow.trainer.models.checksum import has_checksum, load_verified
 
 _WITHOUT_WEIGHTS = {"model": "model.pretrained", "audit": "audit.probe"}
 
@@ -117,7 +120,7 @@ def build_network(settings: ModelSettings, classes: int, image_size: int, sectio
             if not exists(source):
                 raise WinnowError(f"{section}.weights: {settings.weights} does not exist.")
             copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), source.name)
-            copy.write_bytes(read_file(source))
+            copy.write_bytes(_weights_file(source, section))
             options = {
                 "pretrained": True,
                 "pretrained_cfg_overlay": {"file": str(copy), "custom_load": False},
@@ -140,6 +143,16 @@ def build_network(settings: ModelSettings, classes: int, image_size: int, sectio
         # A short run never unlearns a head's random start. Not zero, so that two networks differ.
         nn.init.normal_(model.get_classifier().weight, std=0.002)
     return Network(model, settings.frozen_stages)
+
+
+def _weights_file(source: UPath, section: str) -> bytes:
+    content = read_file(source)
+    if has_checksum(content):
+        try:
+            load_verified(content)
+        except (SafetensorError, ValueError, KeyError) as error:
+            raise WinnowError(f"{section}.weights: {source} is damaged. Restore it.") from error
+    return content
 
 
 def _download_may_succeed_later(name: str, error: Exception) -> bool:
