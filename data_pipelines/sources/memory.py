@@ -36,7 +36,7 @@ def read(data: Any, hints: Hints) -> Source:
     name = f"the {type(data).__name__}"
     by_split = isinstance(data, Mapping) and data and all(str(key).lower() in SPLIT_NAMES for key in data)
     parts = {SPLIT_NAMES[key.lower()]: part for key, part in data.items()} if by_split else {None: data}
-    sheets = [_sheet(f"{name}'s {split}" if split else name, part) for split, part in parts.items()]
+    sheets = [as_sheet(f"{name}'s {split}" if split else name, part) for split, part in parts.items()]
     if all(sheets):
         here = Path.cwd()
         tables = [
@@ -68,7 +68,8 @@ def _is_a(data: object, package: str, name: str) -> bool:
     )
 
 
-def _sheet(name: str, data: Any) -> Sheet | None:
+def as_sheet(name: str, data: Any) -> Sheet | None:
+    """None if `data` is no kind of table."""
     if _is_a(data, "pandas", "DataFrame"):
         return _from_pandas(name, data)
     if _is_a(data, "datasets", "Dataset"):
@@ -115,7 +116,7 @@ def _from_pandas(name: str, frame: Any) -> Sheet:
             yield (
                 (None, None)
                 if is_blank
-                else embedded(cell if isinstance(cell, dict) else _encoded(f"{name}, row {row}", cell))
+                else embedded(cell if isinstance(cell, dict) else encoded_image(f"{name}, row {row}", cell))
             )
 
     return replace(
@@ -155,7 +156,7 @@ def _torch_source(name: str, data: Any) -> Source:
             place = f"{name}, item {number}"
             image, label = whole.samples[position] if has_files else _pair(place, data[number])
             key = printable(os.path.relpath(image, whole.root)) if has_files else str(number)
-            text, content = _label_text(place, label, classes), _encoded(place, image)
+            text, content = _label_text(place, label, classes), encoded_image(place, image)
             if not text:
                 yield Entry(key, problem=f"no label: item {number}")
             elif isinstance(content, str):
@@ -192,7 +193,7 @@ def _label_text(place: str, label: Any, classes: list[str]) -> str:
     return "" if label is None or label != label else class_name(str(label))
 
 
-def _encoded(place: str, image: Any) -> bytes | str:
+def encoded_image(place: str, image: Any) -> bytes | str:
     """The image without loss, as bytes that `prepare_image` reads. Or its path."""
     if isinstance(image, bytes | str | os.PathLike):
         return os.fspath(image)

@@ -57,7 +57,7 @@ def _listed(items: Iterable[Data], spool: Spool) -> Iterator[Entry]:
     """Keys are the paths as they were given, or else positions."""
     for number, item in enumerate(items):
         if not is_location(item):
-            content = memory._encoded(f"Item {number} of the images", item)
+            content = memory.encoded_image(f"Item {number} of the images", item)
             assert isinstance(content, bytes)
             yield Entry(str(number), "", None, *spool.keep(content))
         elif (path := Path(str(item)).expanduser().absolute()).is_dir():
@@ -93,7 +93,7 @@ def _source(images: Data, hints: Hints) -> Source:
         return table.read(
             str(path), tables, path.parent, replace(hints, role=named_split(path.name) or "test")
         )
-    if sheet := memory._sheet(name := f"the {type(images).__name__}", images):
+    if sheet := memory.as_sheet(name := f"the {type(images).__name__}", images):
         sheet = replace(sheet, rows=range(1, len(images) + 1))  # a sheet of images alone counts none
         return table.read(name, [table.Table(_with_one_label(sheet), Path.cwd())], Path.cwd(), hints)
     return open_source(images, hints)
