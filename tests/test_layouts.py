@@ -370,6 +370,36 @@ REFUSED = {
         "train.csv and .*holdout.csv belong together",
         None,
     ),
+    "a holdout beside the labels": (
+        images("img/{n}.jpg", BOTH)
+        | {
+            "labels.csv": lines("id,label", "{n},{pet}"),
+            "holdout.csv": lines("file,label", "{n}.jpg,{pet}", TEST),
+        },
+        "holdout.csv belong together.*such as .*labels.csv",
+        None,
+    ),
+    "a list of test images": (
+        FOLDERS | {"test.txt": lines("", "{pet}/{n}.jpg", range(3))},
+        "test.txt: it holds cat/0.jpg out of training",
+        {"labels_from": "folders"},
+    ),
+    "a table of splits alone": (
+        FOLDERS | {"a.csv": lines("id,set", "{n},train").replace("4,train", "4,val")},
+        "a.csv: it holds dog/4.jpg out of training",
+        {"labels_from": "folders"},
+    ),
+    "splits inside some classes": (
+        images("{pet}/train/{n}.jpg", range(7)) | images("{pet}/test/{n}.jpg", range(7, 9)),
+        "dog/ holds splits",
+        {"labels_from": "folders"},
+    ),
+    "images and their masks": (images("image/{n}.jpg") | images("mask/{n}.png"), "not classes", None),
+    "longer split names": (
+        images("{n}.jpg", BOTH) | {"a.csv": lines("path,label,part", "{n}.jpg,{pet},{s}_set", BOTH)},
+        "--split-column 'part'",
+        None,
+    ),
     "xml beside": (FOLDERS | beside("{pet}/{n}.xml", "<name>owl</name>"), "0.xml seems to hold labels", None),
     "other split names": (
         images("{n}.jpg", BOTH)
@@ -395,6 +425,33 @@ def test_a_doubtful_download_is_refused_with_advice_that_works(tmp_path, name, m
         pack(unpack(tmp_path, files), "out")
     if advice:
         assert pack("in", "out", **advice).manifest.samples == {"train": 9}
+
+
+SPLIT_FOLDERS = images("train/{pet}/{n}.jpg")
+HELD_OUT = {
+    "a solution": SPLIT_FOLDERS
+    | images("test/{pet}/{n}.jpg", [9])
+    | images("test/{n}.jpg", [10, 11])
+    | {"solution.csv": lines("path,label", "test/{n}.jpg,{pet}", [10, 11])},
+    "icons of the classes": SPLIT_FOLDERS
+    | images("test/{n}.jpg", TEST)
+    | images("meta/{n}.jpg", range(12, 15))
+    | {"test.csv": lines("path,label", "test/{n}.jpg,{pet}", TEST)}
+    | {"meta.csv": lines("path,label", "meta/{n}.jpg,{pet}", range(12, 15))},
+    "longer folder names": images("train_images/{n}.jpg")
+    | images("test_images/{n}.jpg", TEST)
+    | {"a.csv": lines("path,label", "{s}_images/{n}.jpg,{pet}", BOTH)},
+    "longer split names": images("{n}.jpg", BOTH)
+    | {"a.csv": lines("path,label,split", "{n}.jpg,{pet},{s}_set", BOTH)},
+    "test ids that recur in training": SPLIT_FOLDERS
+    | images("test/{pet}/{n}.jpg", TEST, renumber=9)
+    | {"test.csv": lines("id", "{n}", TEST, renumber=9)},
+}
+
+
+@pytest.mark.parametrize("name", HELD_OUT)
+def test_only_the_training_images_are_trained_on(tmp_path, name):
+    assert_read(pack(unpack(tmp_path, HELD_OUT[name]), tmp_path / "out"), test=3)
 
 
 def test_splits_by_other_names_are_packed_as_advised(tmp_path, monkeypatch, capsys):

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 
 from winnow.data_pipelines.errors import WinnowError
@@ -19,12 +20,14 @@ from winnow.data_pipelines.sources.base import (
     Source,
     Spool,
     named_split,
+    plain_split,
     printable,
     some_of,
 )
 from winnow.data_pipelines.sources.columns import Header
 from winnow.data_pipelines.sources.doubts import doubt_about
 from winnow.data_pipelines.sources.label_files import LabelFiles
+from winnow.data_pipelines.sources.locating import Finder, exact_path
 
 _INSIST = "If the folders are the classes, add --labels-from folders."
 _TEXT_SEARCHED = 1 << 20
@@ -55,6 +58,8 @@ def read(root: Path, hints: Hints) -> Source:
         if doubt:
             raise WinnowError(f"{root}: {doubt} {_INSIST}")
         source = by_folder
+    for each in found.split_lists:
+        _refuse_unused_splits(root, each, source, hints)
     source.guesses.update(f"Not read: {file}" for file in found.unread)
     return source
 
@@ -99,6 +104,32 @@ def _refuse_unread(found: LabelFiles, classes: list[Path]) -> None:
             )
 
 
+def _refuse_unused_splits(root: Path, each: table.Table, source: Source, hints: Hints) -> None:
+    """A table with no labels may still hold images out that would be trained on."""
+    header = Header(each.sheet)
+    if (path := header.path()) is None or hints.split == "":
+        return
+    column = next(filter(header.looks_like_splits, header.others({path})), None)
+    paths = each.sheet.text(path).to_pylist()
+    splits = (
+        repeat(each.sheet.split or "train") if column is None else header.splits(column, [False] * len(paths))
+    )
+    rows = [
+        Entry("", split=split or "test", file=exact_path(cell, lambda _: False))
+        for cell, split in zip(paths, splits, strict=False)
+        if cell and split != "train"
+    ]
+    held_out = (
+        {file for _, file in Finder(root, hints).locate(each.sheet.name, rows, each.folder)} if rows else ()
+    )
+    for entry in source.entries(NO_SPOOL) if held_out else ():
+        if entry.file in held_out and entry.split in (None, "train"):
+            raise header.error(
+                f"it holds {entry.key} out of training, but has no labels, so it was not read",
+                "Give it a `label` column. To train on every image, add --labels-from folders.",
+            )
+
+
 def _from_tables(root: Path, found: LabelFiles, hints: Hints) -> Source:
     # A table that cannot be read would leave a split, or a part of one, out.
     suffixes = {each.file.suffix for each in found.tables if each.file}
@@ -129,8 +160,17 @@ def _with_splits(root: Path, tables: list[table.Table]) -> list[table.Table]:
         by_split[each.sheet.split].append(each)
     variants = [each for each in by_split.get("train", []) if each.sheet.images]
     rivals = {each.folder: each for each in variants} if len({each.folder for each in variants}) > 1 else {}
-    if rivals or (None in by_split and "train" in by_split):
-        first, second, *_ = rivals.values() or (by_split["train"][0], by_split[None][0])
+    # Parts have names that differ only in their numbers. Another file may be a holdout, or predictions.
+    kinds = {
+        "" if each.sheet.images or not each.file else re.sub(r"\d+", "", each.file.stem.lower()): each
+        for each in by_split.get(None, [])
+    }
+    unclear = [
+        *by_split.get("train", [])[:1],
+        *sorted(kinds.values(), key=lambda each: -len(each.sheet.rows)),
+    ]
+    if rivals or len(unclear) > 1:
+        first, second, *_ = rivals.values() or unclear
         remedy = "Give" if rivals else "Put train, val or test in the name of each, or give"
         raise WinnowError(
             f"{root}: it is not clear how {first.sheet.name} and {second.sheet.name} belong together. "
@@ -151,6 +191,7 @@ def _joined(root: Path, by_folder: Source, found: LabelFiles, hints: Hints) -> S
         entry.split not in (None, "train") for entry in by_folder.entries(NO_SPOOL) if entry.file
     ):
         hints = replace(hints, split="")  # the folders have settled that
+    is_split = folders.is_split(root)
     try:
         sources = [_agreeing(root, each, classes, found, hints) for each in found.tables]
     except WinnowError as error:
@@ -164,7 +205,14 @@ def _joined(root: Path, by_folder: Source, found: LabelFiles, hints: Hints) -> S
             if row is None:
                 yield entry
             elif entry.problem:
-                yield row._replace(label=folder_of.get(row.label, row.label))
+                # Beside train/, a loose image joins only the split that its table or its folder names.
+                split = row.split or (plain_split(entry.key.partition("/")[0]) if is_split else None)
+                is_placed = split or not is_split
+                yield (
+                    row._replace(label=folder_of.get(row.label, row.label), split=split)
+                    if is_placed
+                    else entry
+                )
             else:
                 is_held_out = entry.split in (None, "train") and row.split not in (None, "train")
                 yield entry._replace(

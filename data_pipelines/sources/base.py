@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -27,6 +28,8 @@ SPLIT_NAMES: dict[str, Split] = {
     "testing": "test",
     "trusted": "trusted",
 }
+FOLDER_FILLER = r"([ ._()-]|[0-9]|data|set|images?|imgs?|files|resized)*"
+PLAIN_SPLIT = rf"({'|'.join(SPLIT_NAMES)}){FOLDER_FILLER}"
 
 
 class Entry(NamedTuple):
@@ -109,6 +112,13 @@ def named_split(name: str) -> Split | None:
         None
     }
     return splits.pop() if len(splits) == 1 else None
+
+
+@lru_cache(maxsize=1024)  # it is asked for each row of a table
+def plain_split(name: str) -> Split | None:
+    """The split of a name that speaks of nothing else: val_images or test_set, but not test_tube."""
+    found = re.fullmatch(PLAIN_SPLIT, name.lower())
+    return SPLIT_NAMES[found[1]] if found else None
 
 
 def class_name(text: str) -> str:

@@ -7,13 +7,12 @@ from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.formats import has_image_suffix
 from winnow.data_pipelines.index import Split
-from winnow.data_pipelines.sources.base import SPLIT_NAMES, Hints, class_name
+from winnow.data_pipelines.sources.base import PLAIN_SPLIT, SPLIT_NAMES, Hints, class_name, plain_split
 from winnow.data_pipelines.sources.sheet import ID_NAMES, LABEL_NAMES, PATH_NAMES, Sheet, plain_name
 
 NAME_THE_LABEL = "Name it `label` and rename any rival, or choose it with --label-column."
@@ -23,7 +22,7 @@ _YES, _NO = r"^(true|yes|1([.,]0*)?(e\+?0+)?)$", r"^(false|no|0([.,]0*)?(e\+?0+)
 _MIN_IDS, _ID_SHARE = 8, 0.9
 _ROWS_SAMPLED = 20
 _CLASS_NUMBER = re.compile(r"(class|label|category)(id|idx|index|number)")
-_FLAG = re.compile(rf"is({'|'.join(SPLIT_NAMES)})(image|set)?")  # as in is_valid
+_FLAG = re.compile(rf"is({'|'.join(SPLIT_NAMES)})(image|img|set)?")  # as in is_valid
 
 
 class Roles(NamedTuple):
@@ -113,7 +112,7 @@ class Header:
             rest: Split = "test" if marked == "train" else "train"
             return [marked if is_marked else rest for is_marked in self._matches(column, _YES)]
         cells = self.sheet.text(column).to_pylist()
-        splits = [SPLIT_NAMES.get(cell.strip().lower()) for cell in cells]
+        splits = [plain_split(cell.strip()) for cell in cells]
         for row, cell, split, needed in zip(self.sheet.rows, cells, splits, has_path, strict=True):
             if needed and split is None:
                 raise WinnowError(
@@ -163,10 +162,10 @@ class Header:
         if _FLAG.fullmatch(self._plain[column]):
             return self._is_binary(column) and len(self.sheet.counts(column)) > 1
         cells = self.sheet.words(column)
-        named = cells.filter(pc.is_in(cells, pa.array(SPLIT_NAMES, cells.type)))
-        splits = {SPLIT_NAMES[name] for name in named.unique().to_pylist()}
+        named = cells.filter(pc.match_substring_regex(cells, f"^{PLAIN_SPLIT}$"))
+        splits = set(map(plain_split, named.unique().to_pylist()))
         # Beside train, any other value is a split too, such as dev or holdout.
-        has_several = len(splits) > 1 or ("train" in splits and len(cells.unique()) > 1)
+        has_several = len(splits) > 1 or ("train" in splits and len(named) < len(cells))
         return has_several and 2 * len(named) > len(cells)
 
     def _label(self, others: list[int]) -> list[int]:

@@ -5,28 +5,19 @@ import shlex
 from pathlib import Path
 
 from winnow.data_pipelines.index import SPLITS
-from winnow.data_pipelines.sources.base import SPLIT_NAMES, named_split, some_of
+from winnow.data_pipelines.sources.base import FOLDER_FILLER, named_split, plain_split, some_of
 from winnow.data_pipelines.sources.folders import children, holds_images
 
 _SHARD = re.compile(
     r"(.*[\W_])?(part|shard|batch|chunk|fold|folder|split|set|vol|images?|imgs?|data)[\W_]*\d+|q?0\d{2,}"
 )
-_FILLER = r"([\W_]|\d|data|set|images?|imgs?|files|resized)*"
-_SPLIT_FOLDER = re.compile(rf"({'|'.join(SPLIT_NAMES)}){_FILLER}")
 _OTHER_SPLIT = re.compile(
     r"(dev|eval|evaluation|hold.?out|public|private|query|gallery|pred|predict|inference|submission)"
-    + _FILLER
+    + FOLDER_FILLER
 )
 _CONTAINERS = (
-    "images",
-    "imgs",
-    "jpegimages",
-    "masks",
-    "annotations",
-    "thumbnails",
-    "data",
-    "unlabeled",
-    "unlabelled",
+    *("image", "images", "img", "imgs", "jpegimages", "thumbnails", "data", "unlabeled", "unlabelled"),
+    *("mask", "masks", "label", "labels", "annotations"),
 )
 _ALSO_THINGS = ("train", "training", "valid", "trusted")  # as in bus, car, train, or valid and invalid
 
@@ -41,9 +32,15 @@ def doubt_about(classes: list[Path]) -> str | None:
     if len(classes) < 2:
         return None
     subfolders = [{subfolder.name for subfolder in children(folder)[1]} for folder in classes]
-    for name, inside in zip(names, subfolders, strict=True):
+    for folder, name, inside in zip(classes, names, subfolders, strict=True):
         if len(copies := sorted(inside & (set(names) - {name}))) >= max(2, len(names) // 2):
             return f"{name}/ holds a copy of its siblings ({some_of(copies)}). Move {name}/ away."
+        is_divided = len(set(map(plain_split, inside)) - {None}) > 1
+        if is_divided and any(holds_images(each) for each in children(folder)[1] if plain_split(each.name)):
+            return (
+                f"{name}/ holds splits ({some_of(sorted(inside))}), which would all be trained on. "
+                f"Move the splits above the classes, as in train/{name}/, or give a table of labels."
+            )
     most = max(subfolders, key=len)
     if all(len(inside) > 1 and inside <= most for inside in subfolders) and not any(
         map(holds_images, classes)
@@ -66,7 +63,7 @@ def doubt_about(classes: list[Path]) -> str | None:
 def _named_like_parts(names: list[str]) -> list[str]:
     """One name such as test/ or val_images/ is enough. Vaguer ones must make up half of the folders."""
     lower = [name.lower() for name in names]
-    plain = [name for name in lower if _SPLIT_FOLDER.fullmatch(name)]
+    plain = [name for name in lower if plain_split(name)]
     vague = [
         name
         for name in names

@@ -59,6 +59,7 @@ class LabelFiles:
         self.tables: list[Table] = []
         self.unread: dict[Path, str] = {}
         self.broken: dict[Path, str] = {}  # those of them that cannot be parsed
+        self.split_lists: list[Table] = []  # beside class folders: tables that may give splits, and no labels
         self._root, self._hints, self._has_classes = root, hints, has_classes
         files, beside = self._survey()
         for file in files:
@@ -155,6 +156,10 @@ class LabelFiles:
                     self.tables.append(Table(replace(sheet, split=sheet.split or split), file.parent, file))
                 elif split != "test" and (split or not self._has_classes):
                     self.unread[file] = str(header.error("there is no label column", NAME_THE_LABEL))
+                elif self._has_classes:
+                    self.split_lists.append(
+                        Table(replace(sheet, split=sheet.split or split), file.parent, file)
+                    )
         except WinnowError as error:
             reason, is_meant = str(error), is_meant or suffix not in _ANY_TEXT
             self.broken[file] = reason

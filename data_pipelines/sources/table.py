@@ -14,7 +14,16 @@ from upath import UPath
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.formats import has_image_suffix
 from winnow.data_pipelines.index import TRUTH_UNKNOWN
-from winnow.data_pipelines.sources.base import SPLIT_NAMES, Entry, Hints, Source, Spool, class_name, printable
+from winnow.data_pipelines.sources.base import (
+    SPLIT_NAMES,
+    Entry,
+    Hints,
+    Source,
+    Spool,
+    class_name,
+    plain_split,
+    printable,
+)
 from winnow.data_pipelines.sources.columns import Header, Roles
 from winnow.data_pipelines.sources.locating import Finder, joined
 from winnow.data_pipelines.sources.locating import exact_path as exact_path
@@ -81,8 +90,13 @@ def read(name: str, tables: Sequence[Table], root: Path, hints: Hints) -> Source
     )
 
 
-def read_labels(location: Location, is_key: Callable[[str], bool] = lambda _: False) -> dict[str, str | None]:
-    """Each key's class name, or None where the label is blank. A cell that `is_key` is not tidied."""
+def read_labels(
+    location: Location, is_key: Callable[[str], bool] = lambda _: False, *, may_guess: bool = True
+) -> dict[str, str | None]:
+    """Each key's class name, or None where the label is blank. A cell that `is_key` is not tidied.
+
+    Without `may_guess`, the label's column must be named like one.
+    """
     path = locate(location)
     if not exists(path) or path.is_dir():
         raise WinnowError(f"{location} is not a file. Give a table of keys and labels, such as a CSV file.")
@@ -90,6 +104,8 @@ def read_labels(location: Location, is_key: Callable[[str], bool] = lambda _: Fa
     seen = _Seen()
     for sheet in read_sheets(path):
         header = Header(sheet)
+        if not may_guess and not header.usual_labels(header.others(set())):
+            raise header.error("no column is named `label`", "Give a table of `key` and `label`.")
         for row in _rows(header, header.roles(Hints(split="")), is_key):
             row = row._replace(key=row.key or printable(row.file))
             if row.key and seen.is_new_key(sheet.name, row):
@@ -180,7 +196,10 @@ def _split_by_folder(rows: list[Entry]) -> list[Entry]:
     splits = []
     for row in rows:
         folders = posixpath.dirname(row.key).lower().split("/")
-        named = [SPLIT_NAMES[name] for name in folders if name in SPLIT_NAMES and name != row.label.lower()]
+        folders = [name for name in folders if name != row.label.lower()]
+        named = [SPLIT_NAMES[name] for name in folders if name in SPLIT_NAMES] or [
+            split for split in map(plain_split, folders) if split
+        ]
         if row.split or (row.file and not named):
             return rows
         splits.append(named[-1] if named else "train")
