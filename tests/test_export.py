@@ -159,10 +159,29 @@ def test_a_plain_table_of_decisions_adds_to_the_earlier_ones(tmp_path, audit):
     assert exported_changes(audit) == {first: FORMULA, second: None}
 
 
+@pytest.mark.parametrize("column", ["note", "given_label"])
+def test_no_column_is_guessed_to_hold_decisions(tmp_path, audit, column):
+    write_csv(locate(tmp_path / "a.csv"), ["key", column], [(rows_with(audit, "clean")[0]["key"], "")])
+    with pytest.raises(WinnowError, match="no column is named `label`"):
+        export(audit, decisions=tmp_path / "a.csv")
+    assert not decisions_path(audit).exists()
+
+
 def test_a_file_given_again_does_not_take_back_a_later_decision(tmp_path, audit):
     key = next(row["key"] for row in rows_with(audit, "clean") if row["given_label"] != FORMULA)
     table = write_table(tmp_path / "old.csv", {key: ""})
     export(audit, decisions=table)
+    stored(audit).decide(Change(labels={key: FORMULA}))
+    assert exported_changes(audit, decisions=table) == {key: FORMULA}
+
+
+def test_nor_does_a_file_that_agreed_with_the_run_when_it_was_first_given(tmp_path, audit):
+    key = next(row["key"] for row in rows_with(audit, "clean") if row["given_label"] != FORMULA)
+    stored(audit).decide(Change(labels={key: None}))
+    table = write_table(tmp_path / "old.csv", {key: ""})
+    for _ in range(2):
+        export(audit, decisions=table)
+    assert len(stored(audit).done) == 2
     stored(audit).decide(Change(labels={key: FORMULA}))
     assert exported_changes(audit, decisions=table) == {key: FORMULA}
 
@@ -202,6 +221,10 @@ def test_decisions_on_test_images_go_to_a_table_of_their_own(tmp_path):
     training, evaluation = (read_labels(path) for path in export(run, labels=tmp_path / "fixed.csv"))
     assert len(training) == 10 and len(evaluation) == 4
     assert [key for key, label in evaluation.items() if not label] == [key]
+    export(run)
+    stored(run).step("undo")
+    export(run)
+    assert all(read_labels(run.path / "export/labels-evaluation.csv").values())
 
 
 def test_an_edited_export_is_not_overwritten(audit):

@@ -60,6 +60,19 @@ def test_other_columns_are_exported_as_text_and_read_back(audited, tmp_path):
     assert winnow.pack(table, tmp_path / "again").manifest.samples == {"train": 100}
 
 
+@pytest.mark.parametrize("is_repacked", [False, True])
+def test_a_run_on_exported_labels_keeps_what_the_reviewer_settled(audited, tmp_path, is_repacked):
+    (tmp_path / "decided.csv").write_text("key,label\nred/6.jpg,blue\nred/2.jpg,\n")
+    first = shutil.copytree(audited.path, tmp_path / "first")
+    (table,) = winnow.export(first, labels=tmp_path / "labels.csv", decisions=tmp_path / "decided.csv")
+    data, labels = (table, None) if is_repacked else (audited.packed_data, table)
+    second = RunFolder(tmp_path / "second")
+    winnow.audit(data, second.path, labels=labels, settings=AUDIT)
+    suggested = {row["key"]: row["suggested_label"] for row in read_parquet(second.labels).to_pylist()}
+    assert suggested["red/6.jpg"] == "red"
+    assert read_labels(winnow.export(second.path, apply="all")[0])["red/6.jpg"] == "blue"
+
+
 def test_a_flipped_bit_in_the_label_table_is_named_or_harmless(audited, tmp_path):
     run = RunFolder(shutil.copytree(audited.path, tmp_path / "run"))
     content, whole = run.labels.read_bytes(), LabelTable(run).table
@@ -124,6 +137,22 @@ def test_a_run_resumes_as_advised_after_its_source_changed(shapes_folder, tmp_pa
         assert "delete" not in str(refusal.value)
     winnow.train(re.search(r"use --data (\S+)\. ", str(refusal.value))[1], run.path, settings=ONE_EPOCH)
     assert run.model.read_bytes() == model
+
+
+def test_a_run_resumes_without_the_options_that_its_source_was_read_with(frame, shapes_folder, tmp_path):
+    source, run = tmp_path / "table.csv", RunFolder(tmp_path / "run")
+    frame[:16].assign(colour=["a", "b", "c", "unsure"] * 4).to_csv(source, index=False)
+    (tmp_path / "fix.csv").write_text(f"key,label\n{frame.colour[0]}/{frame.id[0]}.jpg,b\n")
+    options = {"images": shapes_folder / "train", "label_column": "colour", "unlabelled": "unsure"}
+    settings = ONE_EPOCH | {"data.crop_share": 0.1}  # which packs at another size
+    winnow.train(source, run.path, labels=tmp_path / "fix.csv", settings=settings, **options)
+    model, config = run.model.read_bytes(), run.read_config()
+    for file in (run.summary, run.model):
+        file.unlink()
+    winnow.train(source, run.path, settings={"metrics.port": None})
+    assert (run.model.read_bytes(), run.read_config()) == (model, config)
+    with pytest.raises(WinnowError, match="other options"):
+        winnow.train(source, run.path, label_column="category")
 
 
 def said(caplog, config=None, settings=None, is_packed=False):

@@ -53,15 +53,13 @@ def read_decisions(path: UPath, labels: ReviewTable) -> Change:
     if path.suffix.lower() not in set(SUFFIXES) - {".json"}:
         return parse_decisions(read_file(path), str(path), labels)
     all_keys = cache(lambda: set(labels.keys.to_pylist()))
-    table = read_labels(path, is_key=lambda cell: cell in all_keys())
+    # A column of blank notes would pass for the label, and drop its images.
+    table = read_labels(path, is_key=lambda cell: cell in all_keys(), may_guess=False)
     if not table:
         raise WinnowError(f"{path} has no rows. Add a key and a label for each image that you decided.")
-    if dataset := labels.dataset:
-        # An exported table has blank rows for the images that this run's --labels left out.
-        left_out = np.setdiff1d(dataset.samples("train").id, labels.sample_id)
-        for key in dataset.keys.take(left_out).to_pylist():
-            if table.get(key, "") is None:
-                del table[key]
+    for key in labels.left_out_keys().to_pylist():  # an exported table has blank rows for them
+        if table.get(key, "") is None:
+            del table[key]
     return Change(labels=table)
 
 
@@ -99,12 +97,11 @@ def _as_class_names(file: _Version1, name: str, labels: ReviewTable) -> Change:
 def new_decisions(change: Change, decisions: Decisions, name: str) -> Change:
     """Loading a file a second time must not take back what was decided on the page in between."""
     decisions.check(change, name)
-    loaded: set[tuple[str, str | None]] = set()
+    loaded = decisions.loaded()
     cleared: set[str] = set()
     revised: set[str] = set()
     for entry, _ in decisions.done:
         if entry.file:
-            loaded.update(entry.labels.items())
             cleared.update(entry.withdrawn)
             revised.difference_update(entry.keys)
         else:

@@ -25,6 +25,7 @@ from winnow.trainer.runs.label_table import DROPPED, LabelTable
 
 FORMAT_VERSION = 2
 UNDECIDED = -2  # in place of a class's position
+DECIDED_BY, BY_REVIEWER = "decided_by", "reviewer"  # a column of exported labels, and one of its values
 
 
 class Change(BaseModel):
@@ -92,10 +93,18 @@ class Decisions:
         self.bytes_read += length
 
     def decide(self, change: Change, file: str | None = None) -> None:
-        """Returns once the change is on disk. What is already so adds no step to undo."""
+        """Returns once the change is on disk. What is already so adds no step to undo.
+
+        A file's first load is recorded whole, so that a second one can be told from a new decision.
+        """
         self.check(change, file or "The page")
         with self._writing():
-            labels = {key: name for key, name in change.labels.items() if not self.holds(key, name)}
+            unrecorded = change.labels.items() - self.loaded() if file else set()
+            labels = {
+                key: name
+                for key, name in change.labels.items()
+                if (key, name) in unrecorded or not self.holds(key, name)
+            }
             withdrawn = [key for key in change.withdrawn if key in self.by_key]
             if labels or withdrawn:
                 self._append(Entry(action="decide", labels=labels, withdrawn=withdrawn, file=file))
@@ -112,6 +121,10 @@ class Decisions:
             keys = steps[-1].entry.keys
             self._append(Entry(action=action))
             return keys
+
+    def loaded(self) -> set[tuple[str, str | None]]:
+        """The keys and labels that files have brought."""
+        return {pair for entry, _ in self.done if entry.file for pair in entry.labels.items()}
 
     def holds(self, key: str, name: str | None) -> bool:
         return key in self.by_key and self.by_key[key] == name

@@ -39,6 +39,7 @@ class RunInfo(BaseModel):
     std: tuple[float, ...]
     unlabelled: str | None = None  # the label that means none; not among `classes`
     recipes: list[str] | None = None  # the shipped recipes that its command named; None if not recorded
+    packing_side: int | None = None  # that its first command would pack a source at; None if not recorded
 
 
 class Mixture(BaseModel):

@@ -77,6 +77,12 @@ class LabelTable:
         """Null where the image is dropped."""
         return pa.array(self.names).take(pa.array(labels, mask=labels < 0))
 
+    def left_out_keys(self) -> pa.Array:
+        """The data set's training images that this run's --labels dropped."""
+        if not (dataset := self.dataset):
+            return pa.array([], pa.string())
+        return dataset.keys.take(np.setdiff1d(dataset.samples("train").id, self.sample_id)).cast(pa.string())
+
     @cached_property
     def fingerprint(self) -> str:
         """Names the suggestions that the run ended with, wherever it is moved."""

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -162,14 +163,27 @@ def open_or_pack(recipe: Recipe, run: RunFolder, held_data: Data = None) -> Data
     return dataset
 
 
+def packing_side(recipe: Recipe) -> int:
+    data = recipe.data
+    return max(short_side_for(data.image_size or 0, data.crop_share), recipe.audit.image_size or 0)
+
+
+def _pack_options(recipe: Recipe, run: RunFolder) -> dict[str, Any]:
+    """A run that has begun reads its source as it did then, unless the command says otherwise."""
+    saved, side = {}, None
+    if run.has_results():
+        saved, side = run.read_config().get("data", {}), run.read_info().packing_side
+    options = {"short_side": side or packing_side(recipe)}
+    for name in (*SOURCE_OPTIONS, "unlabelled"):
+        value = getattr(recipe.data, name)
+        options[name] = saved.get(name, value) if value in (None, False) else value
+    return options
+
+
 def _pack_into_run(source: Data, recipe: Recipe, run: RunFolder) -> Dataset:
-    settings, packed = recipe.data, run.packed_data
-    short_side = max(
-        short_side_for(settings.image_size or 0, settings.crop_share), recipe.audit.image_size or 0
-    )
-    options = {name: getattr(settings, name) for name in (*SOURCE_OPTIONS, "unlabelled")}
+    packed, options = run.packed_data, _pack_options(recipe, run)
     try:
-        return pack(source, packed, short_side=short_side, **options)
+        return pack(source, packed, **options)
     except StorageError:
         raise
     except WinnowError as error:

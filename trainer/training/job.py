@@ -37,6 +37,7 @@ from winnow.trainer.telemetry.status import LiveStatus
 from winnow.trainer.telemetry.trackers import Track, check_tracker, tracking
 from winnow.trainer.training.checkpoints import Checkpoints
 from winnow.trainer.training.data import RunData, check_inputs, load_data, open_or_pack, require_data
+from winnow.trainer.training.earlier_review import keep_settled, settled_keys
 from winnow.trainer.training.results import Findings, write_findings
 from winnow.trainer.training.run_start import open_run, refuse_foreign_folder, saved_settings
 
@@ -117,6 +118,7 @@ def run_job(
                 held.enter_context(exporting(job.live, recipe.metrics, ranks))
                 shared = {key: value for key, value in flatten(recipe).items() if not is_operational(key)}
                 track = held.enter_context(tracking(recipe.metrics.tracker, run, shared, ranks))
+                settled = settled_keys(recipe, dataset) if ranks.is_leader else []
                 findings = work(replace(job, track=track))
             if request.own_model is not None:
                 hand_back_weights(run, request.own_model, ranks)
@@ -127,6 +129,7 @@ def run_job(
         else:
             confirm_lease(run.path)
             summary = write_findings(findings, run, data)
+            keep_settled(run, settled)
             write_report(run, summary)
             write_json(run.summary, summary)
         summary = run.read_summary()

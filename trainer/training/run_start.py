@@ -6,15 +6,18 @@ from typing import Any
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.storage import exists
-from winnow.trainer.config import OWN_MODEL, Recipe, is_operational, resolved
+from winnow.trainer.config import OWN_MODEL, SOURCE_OPTIONS, Recipe, is_operational, resolved
 from winnow.trainer.models.network import normalisation
 from winnow.trainer.recipes.derived import derive_settings, unbuilt
 from winnow.trainer.recipes.loading import Request, flatten, with_settings, without_retired
 from winnow.trainer.runs.folder import RESTORE, RunFolder, RunInfo, reading, write_json
 from winnow.trainer.runtime.ranks import Ranks
-from winnow.trainer.training.data import RunData
+from winnow.trainer.training.data import RunData, packing_side
 
 log = logging.getLogger("winnow")
+
+# A command may change these, as when files have moved. The data's fingerprint guards what comes of them.
+_HOW_DATA_IS_READ = {f"data.{name}" for name in (*SOURCE_OPTIONS, "labels")}
 
 
 def refuse_foreign_folder(run: RunFolder) -> None:
@@ -30,7 +33,7 @@ def refuse_foreign_folder(run: RunFolder) -> None:
 def saved_settings(run: RunFolder, request: Request) -> dict[str, Any]:
     """The settings that a run began with. They win over today's defaults and shipped recipes.
 
-    A command that itself asks for something else is refused. Operational settings are left to the command.
+    A command that itself asks for something else is refused. Where and how fast is left to the command.
     """
     if not run.has_results():
         return {}
@@ -42,8 +45,11 @@ def saved_settings(run: RunFolder, request: Request) -> dict[str, Any]:
     recipes, wanted = run.read_info().recipes, flatten(request.recipe)
     with reading(run.config, RESTORE):
         config = flatten(type(request.recipe).model_validate(without_retired(run.read_config())))
-    saved = {key: value for key, value in config.items() if not is_operational(key)}
-    differing = [key for key in saved if wanted[key] is not None and wanted[key] != saved[key]]
+    left_out = _HOW_DATA_IS_READ - request.given
+    saved = {key: value for key, value in config.items() if key in left_out or not is_operational(key)}
+    differing = [
+        key for key in saved if wanted[key] != saved[key] and (key in left_out or wanted[key] is not None)
+    ]
     changes = [
         f"{key} was {json.dumps(saved[key])}, now {json.dumps(wanted[key])}"
         for key in differing
@@ -92,6 +98,7 @@ def open_run(run: RunFolder, recipe: Recipe, request: Request, data: RunData, ra
             std=std,
             unlabelled=data.unlabelled_name,
             recipes=info.recipes if info else request.shipped,
+            packing_side=info.packing_side if info else packing_side(recipe),
         ),
     )
     write_json(run.config, complete)

@@ -101,9 +101,11 @@ def _table_writers(
     writers: dict[UPath, Writer] = dict.fromkeys(
         targets, partial(write_labels, training_labels(labels, corrections))
     )
-    if (evaluation := evaluation_labels(labels, corrections)) is not None:
-        beside = [target.with_name(f"{target.stem}-evaluation{target.suffix}") for target in targets]
-        writers |= dict.fromkeys(beside, partial(write_labels, evaluation))
+    beside = [target.with_name(f"{target.stem}-evaluation{target.suffix}") for target in targets]
+    is_decided = corrections.by_reviewer[~labels.is_training]
+    # An earlier export's table would go on showing decisions that have been taken back.
+    if is_decided.any() or (len(is_decided) and any(map(exists, beside))):
+        writers |= dict.fromkeys(beside, partial(write_labels, evaluation_labels(labels, corrections)))
     return writers
 
 

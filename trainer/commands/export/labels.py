@@ -13,6 +13,7 @@ from winnow.data_pipelines.sources.table import exact_path
 from winnow.data_pipelines.storage import locate
 from winnow.data_pipelines.tables import write_csv, write_parquet
 from winnow.trainer.commands.export.corrections import Corrections
+from winnow.trainer.runs.decisions import BY_REVIEWER, DECIDED_BY
 from winnow.trainer.runs.other_columns import other_column_names
 from winnow.trainer.runs.review_table import ReviewTable
 
@@ -27,10 +28,7 @@ def training_labels(labels: ReviewTable, corrections: Corrections) -> pa.Table:
     if not (dataset := labels.dataset):
         return table
     # Without a blank row, an image that this run's --labels dropped would return in the next.
-    left_out = dataset.keys.take(np.setdiff1d(dataset.samples("train").id, labels.sample_id))
-    table = pa.concat_tables(
-        [table, pa.table({"key": left_out.cast(pa.string())})], promote_options="default"
-    )
+    table = pa.concat_tables([table, pa.table({"key": labels.left_out_keys()})], promote_options="default")
     if not (root := dataset.manifest.root):
         return table
     paths = [key if "://" in key else posixpath.join(root, key) for key in table["key"].to_pylist()]
@@ -44,10 +42,9 @@ def training_labels(labels: ReviewTable, corrections: Corrections) -> pa.Table:
     return table
 
 
-def evaluation_labels(labels: ReviewTable, corrections: Corrections) -> pa.Table | None:
-    """The images of the other splits, if the reviewer decided on any."""
-    others = ~labels.is_training
-    return _table(labels, corrections).filter(others) if corrections.by_reviewer[others].any() else None
+def evaluation_labels(labels: ReviewTable, corrections: Corrections) -> pa.Table:
+    """The images of the other splits."""
+    return _table(labels, corrections).filter(~labels.is_training)
 
 
 def _table(labels: ReviewTable, corrections: Corrections) -> pa.Table:
@@ -59,7 +56,7 @@ def _table(labels: ReviewTable, corrections: Corrections) -> pa.Table:
             "split": pa.array(SPLITS).take(labels.split),
             "label": labels.named(corrections.label),
             "given_label": labels.named(labels.given),
-            "decided_by": pa.array(["reviewer", "winnow"]).take(pa.array(decider, mask=is_untouched)),
+            DECIDED_BY: pa.array([BY_REVIEWER, "winnow"]).take(pa.array(decider, mask=is_untouched)),
             **{name: labels.table[name] for name in other_column_names(labels.original.table)},
         }
     )
