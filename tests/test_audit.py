@@ -158,7 +158,7 @@ def test_detection_scores_by_hand():
     assert calibration_error(np.full(4, 0.75), np.array([True, False, True, False])) == 0.25
 
 
-@pytest.mark.parametrize("copies", [1, 5])
+@pytest.mark.parametrize("copies", [1, 5, 12])
 def test_copies_do_not_vouch_for_each_other(copies):
     rng, truth = np.random.default_rng(1), np.arange(240) % 8
     labels = (truth + (np.arange(240) % 9 == 3) * rng.integers(1, 8, 240)) % 8
@@ -306,3 +306,47 @@ def test_trainings_lean_towards_the_given_labels_is_taken_out():
     table.settle(ONE_RANK)
     verdicts = judge(audit_table(table, False, ONE_RANK).posterior, labels.numpy())
     assert score_detection(verdicts, labels.numpy(), truth.numpy()).f1 > 0.9
+
+
+@pytest.mark.parametrize("count", [1, 5, 60])
+def test_another_sets_labels_are_judged_though_they_are_few_or_all_wrong(count):
+    truth, sets = np.arange(300 + count) % 6, np.r_[[0] * 300, [1] * count]
+    labels = (truth + sets) % 6
+    assert np.array_equal(
+        judge(audit_of(clusters(truth, 0.7), labels, sets).posterior, labels).suggested, truth
+    )
+
+
+def test_a_class_with_no_training_image_is_not_judged():
+    truth = np.r_[np.arange(200) % 4, [4] * 10]
+    verdicts = judge(audit_of(clusters(truth), truth, (truth == 4).astype(np.int64)).posterior, truth)
+    assert not verdicts.verdict[200:].any()
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_small_classes_are_neither_copies_nor_strays(size):
+    truth = np.r_[np.arange(100) % 20, np.arange(20 * size) % 20 + 20]
+    table = find_label_issues(clusters(truth, 0.5, 128), truth)
+    assert not flagged_in(table).any() and len(table["copy_group"].unique()) == len(truth)
+
+
+def test_points_in_a_plane_are_judged_by_their_distances():
+    truth = np.arange(600) % 4
+    points = np.array([(2, 2), (6, 6), (10, 10), (2, 10)])[truth] + np.random.default_rng(0).normal(
+        0, 0.7, (600, 2)
+    )
+    labels = (truth + (np.arange(600) % 11 == 0)) % 4
+    assert (find_label_issues(points, labels)["suggested_label"].to_numpy() == truth).mean() > 0.99
+
+
+def test_classes_that_swap_many_labels_are_not_one_class():
+    truth = np.arange(1600) % 4
+    labels = np.where((truth < 2) & (np.random.default_rng(0).random(1600) < 0.4), 1 - truth, truth)
+    assert not audit_of(clusters(truth, 0.7, 128), labels).same_classes
+
+
+@pytest.mark.parametrize(("own", "misfiled"), [(10, 10), (20, 10), (5, 2)])
+def test_a_batch_misfiled_into_a_small_class_is_found(own, misfiled):
+    truth = np.r_[[0] * 190, [1] * own]
+    labels = np.r_[[1] * misfiled, truth[misfiled:]]
+    assert np.array_equal(verdicts_for(clusters(truth, 1.2, 128), labels).suggested, truth)

@@ -198,7 +198,8 @@ class Recipe(Section):
 
     @property
     def audit_backbone(self) -> ModelSettings:
-        if self.audit.model == self.model.name and not self.audit.weights:
+        may_share = self.audit_only or self.model.has_weights
+        if may_share and self.audit.model == self.model.name and not self.audit.weights:
             return self.model
         return ModelSettings(name=self.audit.model, weights=self.audit.weights)
 

@@ -10,8 +10,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
+from winnow.trainer.audit.evidence import CANDIDATES, GIVEN, REST, Evidence
 from winnow.trainer.audit.features import Features, read_rows
-from winnow.trainer.audit.noise_model import CANDIDATES, GIVEN, REST, Evidence
 
 _FEWEST, _MOST = 8, 200  # images of a class, or of a half of one, that are compared
 _CONFUSED_SHARE = 0.15
@@ -65,13 +65,17 @@ def _preference(evidence: Evidence, pair: tuple[int, ...]) -> Tensor:
     return (signs * (evidence.scores[:, CANDIDATES] - evidence.scores[:, REST, None])).sum(dim=1)
 
 
-def _are_separated(first: Tensor, second: Tensor) -> bool:
-    """Whether the area under the ROC curve is above chance, by one and a half standard deviations."""
+def _are_separated(first: Tensor, second: Tensor, deviations: float = 1.5) -> bool:
+    """Whether the area under the ROC curve is above chance, by so many standard deviations."""
     area = float((first[:, None] > second).float().mean())
-    return area > 0.5 + 1.5 * math.sqrt((1 / len(first) + 1 / len(second)) / 12)
+    return area > 0.5 + deviations * math.sqrt((1 / len(first) + 1 / len(second)) / 12)
 
 
 def _have_one_mean(first: Tensor, second: Tensor, dilution: float) -> bool:
+    # Two classes that swap many labels have near means, but still differ along their main axis.
+    one, other = _main_axis(torch.cat([first, second])).split([len(first), len(second)])
+    if _are_separated(one, other, 2.5) or _are_separated(other, one, 2.5):
+        return False
     variance = (first.var(dim=0).sum() + second.var(dim=0).sum()) / 2
     by_chance = 1 / len(first) + 1 / len(second)
     distance = (first.mean(dim=0) - second.mean(dim=0)).square().sum() / variance
@@ -107,9 +111,14 @@ def double_classes(features: Features, rows: Tensor, labels: Tensor) -> Iterator
 
 def _two_means(images: Tensor) -> Tensor:
     """Which side each image is on. It starts from the first principal axis, so nothing is random."""
-    centred = images - images.mean(dim=0)
-    side = torch.linalg.eigh(centred @ centred.T).eigenvectors[:, -1] > 0
+    side = _main_axis(images) > 0
     for _ in range(5):
         means = torch.stack([images[side].mean(dim=0), images[~side].mean(dim=0)]).nan_to_num()
         side = torch.cdist(images, means).argmin(dim=1) == 0
     return side
+
+
+def _main_axis(images: Tensor) -> Tensor:
+    """Each image's place along the first principal axis."""
+    centred = images - images.mean(dim=0)
+    return torch.linalg.eigh(centred @ centred.T).eigenvectors[:, -1]

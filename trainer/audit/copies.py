@@ -12,7 +12,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from winnow.trainer.audit.features import Features
+from winnow.data_pipelines.randomness import keyed_rng
+from winnow.trainer.audit.features import Features, read_rows
 from winnow.trainer.audit.neighbours import NEIGHBOURS, Neighbours, nearest_neighbours
 from winnow.trainer.runtime.ranks import Ranks
 from winnow.trainer.telemetry.console import shown
@@ -24,6 +25,7 @@ _MOST_RESIDUAL = 0.06  # one minus the correlation of two aligned thumbnails' de
 _SAME_FRAMING, _STRICTER_IF_REFRAMED = 0.015, 3.5
 _ROUGH_CORRELATION = 0.6  # of two 8 x 8 thumbnails before alignment; most pairs end here
 _NEARER = 0.25  # a copy is at most this share as far away as an image's tenth neighbour usually is
+_FEATURE_DISTANCES, _LEAST_RESIDUAL_SHARE = (0.02, 0.07), 0.005  # of those between two random images
 _PAIRS_AT_ONCE = 2048
 _ALIGNMENT_SIDES = (8, 8, 16, 16, 16, 32, 32)  # one Gauss-Newton step at each
 
@@ -55,7 +57,7 @@ def copy_groups(
     if len(rows) > 1:
         neighbours = nearest_neighbours(features, rows, ranks)
         pairs = (
-            _by_features(neighbours, rows)
+            _by_features(neighbours, rows, features)
             if thumbnails is None
             else _by_pixels(neighbours, rows, thumbnails, ranks)
         )
@@ -64,10 +66,22 @@ def copy_groups(
     return torch.from_numpy(connected_components(graph, directed=False)[1]).to(ranks.device).long()
 
 
-def _by_features(neighbours: Neighbours, rows: Tensor) -> Tensor:
-    distances = 1 - neighbours.cosines
-    usual = distances[rows, min(NEIGHBOURS, len(rows) - 1) - 1].median()
-    return _pairs(neighbours, distances <= _NEARER * usual)
+def _by_features(neighbours: Neighbours, rows: Tensor, features: Features) -> Tensor:
+    some, *others = (read_rows(features, part) for part in _yardsticks(neighbours, rows))
+    near, far = (float((1 - (some * other).sum(dim=1)).median()) for other in others)
+    least, most = (share * far for share in _FEATURE_DISTANCES)
+    return _pairs(neighbours, 1 - neighbours.cosines <= min(max(_NEARER * near, least), most))
+
+
+def _yardsticks(neighbours: Neighbours, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Some rows, the tenth neighbour of each, and a random row for each.
+
+    The tenth neighbour is itself a copy where images have many, and of another class where classes are small.
+    So what it says is kept within bounds that the random rows set.
+    """
+    order = torch.from_numpy(keyed_rng("yardsticks").permutation(len(rows))[:256]).to(rows.device)
+    some = rows[order]
+    return some, neighbours.rows[some, min(NEIGHBOURS, len(rows) - 1) - 1], some.roll(1)
 
 
 def _by_pixels(neighbours: Neighbours, rows: Tensor, thumbnails: NDArray[np.uint8], ranks: Ranks) -> Tensor:
@@ -75,9 +89,9 @@ def _by_pixels(neighbours: Neighbours, rows: Tensor, thumbnails: NDArray[np.uint
         return torch.from_numpy(thumbnails[rows.cpu().numpy()]).to(ranks.device).float()[:, None]
 
     # Where different images look alike, as scans or digits do, a copy must be closer still.
-    some = rows[:: max(1, len(rows) // 256)]
-    tenth = neighbours.rows[some, min(NEIGHBOURS, len(rows) - 1) - 1]
-    limit = min(_MOST_RESIDUAL, _NEARER**2 * float(_residuals(read(some), read(tenth)).median()))
+    some, *others = map(read, _yardsticks(neighbours, rows))
+    near, far = (float(_residuals(some, other).median()) for other in others)
+    limit = min(max(_NEARER**2 * near, _LEAST_RESIDUAL_SHARE * far), _MOST_RESIDUAL)
 
     pairs = _pairs(neighbours, neighbours.cosines > 0)
     are_copies = torch.zeros_like(pairs[0], dtype=torch.bool)

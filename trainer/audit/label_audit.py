@@ -9,8 +9,9 @@ from torch import Tensor
 from winnow.trainer.audit.class_findings import Halves, double_classes, same_classes
 from winnow.trainer.audit.class_means import Nearness, nearness
 from winnow.trainer.audit.constants import DEFAULTS, Constants
+from winnow.trainer.audit.evidence import CANDIDATES, GIVEN, REST, Evidence, measure_scale, totals
 from winnow.trainer.audit.features import Features
-from winnow.trainer.audit.noise_model import CANDIDATES, GIVEN, REST, Evidence, NoiseModel, totals
+from winnow.trainer.audit.noise_model import NoiseModel
 from winnow.trainer.audit.probe import CORRECTED_PENALTY, Probe, kernel_features
 from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.audit.trained_evidence import evidence_of
@@ -22,17 +23,13 @@ from winnow.trainer.telemetry.console import shown
 TRAINING, NOT_JUDGED = 0, -1
 
 _ROUNDS, _ROUNDS_IF_LARGE, _LARGE = 5, 3, 50_000  # the last rounds help only classes with few images
-_TYPICAL = 0.95  # of the usual cosine of a class's images to its mean
-_SOME_SUPPORT = 0.15  # the probe's held-out share of a class
 
 
 class Samples(NamedTuple):
     """A value for each row of the features."""
 
     labels: Tensor  # -1 for none
-    sets: (
-        Tensor  # TRAINING, NOT_JUDGED, or a higher number for each set whose labels are judged but not learnt
-    )
+    sets: Tensor  # TRAINING, NOT_JUDGED, or a higher number for a set that is judged but not learnt
     groups: Tensor  # copies share a number
     known: Tensor | None = None  # the true class where a person has said it, and else -1
 
@@ -69,12 +66,9 @@ def audit_features(
         return beliefs.pooled(groups, shares, count + 1)
 
     with lifted:
-        probe, beliefs = Probe(lifted, basis, groups, fitted, ranks), _as_given(samples)
-        penalty, near = (
-            probe.best_penalty(pooled(beliefs), count),
-            nearness(features, groups, pooled(beliefs), count, ranks),
-        )
-        first = Evidence(*probe.scores(pooled(beliefs), samples.labels, count, penalty), near.to_nearest)
+        probe, given = Probe(lifted, basis, groups, fitted, ranks, constants), pooled(_as_given(samples))
+        penalty, near = probe.best_penalty(given, count), nearness(features, groups, given, count, ranks)
+        first = Evidence(*probe.scores(given, labels, count, penalty), near.to_nearest)
         names = ranks.broadcast(same_classes(features, rows[fitted], first.take(fitted), count))
         if len(names.unique()) < count:
             samples = samples.renamed(names)
@@ -82,8 +76,8 @@ def audit_features(
                 *probe.scores(pooled(_as_given(samples)), samples.labels, count, penalty), near.to_nearest
             )
 
-        evidence, sizes = first, totals(samples.labels.clamp(min=0), shares, count)
-        posterior, can_judge = _posterior(evidence, samples, groups, TRAINING, sizes, ranks, constants)
+        evidence, judge = first, _Judge(samples, groups, count, ranks, constants)
+        posterior, can_judge = judge.posterior(evidence)
         rounds = _ROUNDS if fitted.sum() < _LARGE else _ROUNDS_IF_LARGE
         for _ in shown(range(rounds - 1 if can_judge else 0), "judging labels", ranks.is_leader):
             beliefs = posterior.soft_labels(count).softened(constants.softening)
@@ -93,9 +87,9 @@ def audit_features(
             )
             scores = probe.scores(pooled(beliefs), samples.labels, count, min(penalty, CORRECTED_PENALTY))
             evidence = Evidence(*scores, near.to_nearest)
-            posterior, _ = _posterior(evidence, samples, groups, TRAINING, sizes, ranks, constants)
+            posterior, _ = judge.posterior(evidence)
 
-    posterior = _with_other_sets(posterior, evidence, samples, groups, sizes, ranks, constants)
+    posterior = judge.with_other_sets(posterior, evidence)
     if not can_judge:
         return Audit(posterior, can_judge)
     trusted = fitted & (posterior.probabilities[:, GIVEN] >= SUSPECT_BELOW)
@@ -117,58 +111,47 @@ def audit_table(table: SampleTable, flattens_strays: bool, ranks: Ranks) -> Audi
 
 def audit_evidence(evidence: Evidence, samples: Samples, count: int, ranks: Ranks) -> Audit:
     """From a model that was trained on these very labels. Each image counts as a group of its own."""
-    teaching = (samples.sets == TRAINING) & (samples.labels >= 0)
-    sizes = samples.labels[teaching].bincount(minlength=count)
-    posterior, can_tell = _posterior(evidence, samples, samples.groups, TRAINING, sizes, ranks, DEFAULTS)
+    judge = _Judge(samples, samples.groups, count, ranks, DEFAULTS)
+    posterior, can_tell = judge.posterior(evidence)
     # A model that has memorised every label agrees with them all, as it would on clean data.
-    can_tell &= bool((posterior.probabilities[teaching, GIVEN] < SUSPECT_BELOW).any())
-    return Audit(
-        _with_other_sets(posterior, evidence, samples, samples.groups, sizes, ranks, DEFAULTS), can_tell
-    )
+    doubts = posterior.probabilities[samples.labels >= 0, GIVEN] < SUSPECT_BELOW
+    return Audit(judge.with_other_sets(posterior, evidence), can_tell and bool(doubts.any()))
 
 
-def _with_other_sets(
-    posterior: Posterior,
-    evidence: Evidence,
-    samples: Samples,
-    groups: Tensor,
-    sizes: Tensor,
-    ranks: Ranks,
-    constants: Constants,
-) -> Posterior:
-    """Each set gets a noise model of its own, because test labels are often far cleaner."""
-    for number in samples.sets[samples.sets > TRAINING].unique().tolist():
-        judged, members = (
-            _posterior(evidence, samples, groups, number, sizes, ranks, constants)[0],
-            samples.sets == number,
-        )
-        posterior.probabilities[members], posterior.loss[members] = (
-            judged.probabilities[members],
-            judged.loss[members],
-        )
-    return posterior
+class _Judge:
+    """Fits the noise model to one set of samples at a time."""
 
+    def __init__(
+        self, samples: Samples, groups: Tensor, count: int, ranks: Ranks, constants: Constants
+    ) -> None:
+        self._samples, self._groups, self._ranks, self._constants = samples, groups, ranks, constants
+        self._teaching = _shares(groups, (samples.sets == TRAINING) & (samples.labels >= 0))
+        self._sizes = totals(samples.labels.clamp(min=0), self._teaching, count)
 
-def _posterior(
-    evidence: Evidence,
-    samples: Samples,
-    groups: Tensor,
-    number: int,
-    sizes: Tensor,
-    ranks: Ranks,
-    constants: Constants,
-) -> tuple[Posterior, bool]:
-    """Judges the set of that number. Also says whether the evidence beats chance there."""
-    posterior, members, can_tell = _unjudged(evidence.classes, samples.labels), samples.sets == number, False
-    weights = _shares(groups, members & (samples.labels >= 0))[members]
-    if weights.any():
-        known = None if samples.known is None else samples.known[members]
-        model = NoiseModel(evidence.take(members), weights, sizes, constants, known)
-        posterior.probabilities[members], can_tell = model.fit(), model.can_tell
-        posterior.loss[members] = torch.where(weights > 0, model.losses(), torch.nan)
-    # GPUs' sums differ in their last bits, and the ranks must go on alike.
-    ranks.broadcast(posterior.probabilities)
-    return posterior, bool(ranks.broadcast(torch.tensor(int(can_tell), device=ranks.device)))
+    def posterior(self, evidence: Evidence, number: int = TRAINING) -> tuple[Posterior, bool]:
+        """Judges the set of that number. Also says whether the evidence beats chance."""
+        samples, ranks, labels = self._samples, self._ranks, self._samples.labels
+        posterior, can_tell = _unjudged(evidence.classes, labels), False
+        # Nothing is known of a class that has no training image.
+        members = (samples.sets == number) & ((labels < 0) | (self._sizes[labels] > 0))
+        weights = _shares(self._groups, members & (labels >= 0))[members]
+        if weights.any():
+            scale = measure_scale(evidence, self._teaching, len(self._sizes))
+            known = None if samples.known is None else samples.known[members]
+            model = NoiseModel(evidence.take(members), scale, weights, self._sizes, self._constants, known)
+            posterior.probabilities[members], can_tell = model.fit(), scale.can_tell
+            posterior.loss[members] = torch.where(weights > 0, model.losses(), torch.nan)
+        # GPUs' sums differ in their last bits, and the ranks must go on alike.
+        ranks.broadcast(posterior.probabilities)
+        return posterior, bool(ranks.broadcast(torch.tensor(int(can_tell), device=ranks.device)))
+
+    def with_other_sets(self, posterior: Posterior, evidence: Evidence) -> Posterior:
+        """Each gets a fit of its own, because test labels are often far cleaner."""
+        sets = self._samples.sets
+        for number in sets[sets > TRAINING].unique().tolist():
+            for column, judged in zip(posterior, self.posterior(evidence, number)[0], strict=True):
+                column[sets == number] = judged[sets == number]
+        return posterior
 
 
 def _with_misfiled_moved(
@@ -184,8 +167,8 @@ def _with_misfiled_moved(
     is_nearest = evidence.classes == near.nearest[:, None]
     moved = (
         (near.to_nearest - near.to_likeliest > constants.misfiled_gap)
-        & (near.to_nearest > _TYPICAL * usual[near.nearest])
-        & ((is_nearest * evidence.scores[:, CANDIDATES]).sum(dim=1) > _SOME_SUPPORT)
+        & (near.to_nearest > constants.misfiled_typicality * usual[near.nearest])
+        & ((is_nearest * evidence.scores[:, CANDIDATES]).sum(dim=1) > constants.misfiled_score)
     )
     return beliefs.overruled(torch.where(moved, near.nearest, -1))
 

@@ -9,8 +9,9 @@
 What the image shows:
 
     q              = softmax(s z + log pi), over the classes and "none", whose pi is gamma
-    P(y = c, t)    = (1 - omega) (q_c + kappa / (N n_c^2)) Normal(t; 1, sigma)
-    P(y = none, t) = (1 - omega) q_none Normal(t; 1, sigma) + omega Normal(t; tau, tau)
+    P(y = c, t)    = (1 - omega) (q_c f(t) + kappa (f(t) + g(t)) / (N n_c^2))
+    P(y = none, t) = (1 - omega) q_none f(t) + omega g(t)
+    f, g           = Normal(1, sigma), Normal(tau, tau); each is level on the far side of its mean
 
 The first term of "none" is a group of foreign images, and the second a lone stray. Then its label:
 
@@ -28,7 +29,7 @@ Each image has a few candidate classes, and one score for all the others. Nothin
 """
 
 import math
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -37,28 +38,12 @@ from torch.distributions import Normal
 
 from winnow.data_pipelines.randomness import keyed_rng
 from winnow.trainer.audit.constants import Constants
-
-# The columns of a posterior: the candidates, of which the given label is the first; the other classes; none.
-GIVEN, RIVALS, CANDIDATES, REST, NONE = 0, slice(1, -2), slice(0, -2), -2, -1
+from winnow.trainer.audit.evidence import CANDIDATES, GIVEN, NONE, Evidence, Scale, totals
 
 _FITTED_SAMPLES = 20_000  # plenty for five parameters; C is counted on all samples
 _CHUNK = 100_000
-_CHANCE_LOOK_ALIKES = 0.04
 _COUNTS = 3
 _STEPS = 20  # of L-BFGS, after each count
-
-
-class Evidence(NamedTuple):
-    classes: Tensor  # [samples, candidates]; the first is the given label, or else the best class
-    scores: Tensor  # [samples, candidates + 2]: z on any scale, in the columns of a posterior
-    typicality: Tensor  # t on any scale; the same for all if there is no such measure
-
-    def take(self, rows: Tensor) -> Self:
-        return type(self)(*(column[rows] for column in self))
-
-    @property
-    def predicted(self) -> Tensor:
-        return self.classes.gather(1, self.scores[:, CANDIDATES].argmax(dim=1, keepdim=True))[:, 0]
 
 
 class Parameters(NamedTuple):
@@ -71,11 +56,6 @@ class Parameters(NamedTuple):
     slips: Tensor  # epsilon
 
 
-def _separation(margins: Tensor) -> float:
-    """(mean / deviation)^2: about 1.5 for evidence that knows nothing, and more the fewer the close calls."""
-    return min(max(float(margins.mean() / margins.std(correction=0).clamp(min=1e-6)) ** 2, 1), 20)
-
-
 def _prior(expected_sharpness: float, device: torch.device) -> Normal:
     means_and_deviations = [(math.log(expected_sharpness), 0.4), (-3, 1.5), (-4.2, 0.25), (-1.5, 2), (-4, 2)]
     return Normal(*torch.tensor(means_and_deviations, dtype=torch.float64, device=device).T)
@@ -85,6 +65,7 @@ class NoiseModel:
     def __init__(
         self,
         evidence: Evidence,
+        scale: Scale,
         weights: Tensor,
         sizes: Tensor,
         constants: Constants,
@@ -101,19 +82,15 @@ class NoiseModel:
         self._pair_of = (classes * len(sizes) + classes[:, :1]).unique(return_inverse=True)[1]
         self._possible = None if known is None else _possible_columns(classes, known)
 
-        best, second = evidence.scores[weights > 0, CANDIDATES].topk(2, dim=1).values.double().T
-        separation = _separation(best - second)
         # Gaussian scores would make s proportional to it. The factor is measured on clean sets.
-        expected = 1.55 * (1 - 1 / len(sizes)) * separation
+        expected = 1.55 * (1 - 1 / len(sizes)) * scale.separation
         self._prior = _prior(expected, classes.device)
         self._slope = min(constants.plausibility, expected / 2)
         # Weak evidence cannot tell a plausible guess from its own errors.
-        self._most_plausible = constants.most_plausible * min(max(separation / 1.5 - 1, 0), 1)
-        self.can_tell = _beats_chance(classes[:, GIVEN], evidence.predicted, self._weights, len(sizes))
-        typicality = evidence.typicality if self.can_tell else torch.ones_like(evidence.typicality)
-        self._densities = _typicality_densities(typicality, weights > 0, constants.stray_spread)
+        self._most_plausible = constants.most_plausible * min(max(scale.separation / 1.5 - 1, 0), 1)
+        self._densities = _typicality_densities(evidence.typicality, scale, constants.stray_spread)
         # Scaled up to the usual margin, evidence that knows nothing would make every label look like a slip.
-        self._scores = evidence.scores * (self.can_tell / float((best - second).median().clamp(min=1e-6)))
+        self._scores = evidence.scores * (scale.can_tell / scale.margin)
 
         # From too many slips the fit descends safely. From too few it can end in a poor local maximum.
         disagreement = (
@@ -150,9 +127,8 @@ class NoiseModel:
         unseen = self._constants.unseen_variety / (self._sizes.sum() * self._sizes[classes] ** 2)
         in_class, stray = self._densities[rows].split(1, dim=1)
         omega = at.strays.sigmoid()
-        return (1 - omega) * in_class * (q + F.pad(unseen, (0, 2))) + F.pad(
-            omega * stray, (q.shape[1] - 1, 0)
-        )
+        of_a_class = in_class * q + (in_class + stray) * F.pad(unseen, (0, 2))
+        return (1 - omega) * of_a_class + F.pad(omega * stray, (q.shape[1] - 1, 0))
 
     def _label(self, at: Parameters, rows: Tensor) -> tuple[Tensor, Tensor]:
         """P(l | y) for each column, and the part of that for the candidates that comes from T."""
@@ -223,19 +199,17 @@ class NoiseModel:
         weighted, own = beliefs * weights, beliefs * (weights > 0)
         of_pair = totals(self._pair_of, weighted, int(self._pair_of.max()) + 1)[self._pair_of]
         of_class = totals(classes, weighted, count)[classes]
-        # A large class always has a few images that look like a small one.
-        by_chance = (_CHANCE_LOOK_ALIKES * self._sizes[classes[:, :1]]).clamp(min=2.5)
+        by_chance = (self._constants.look_alike_share * self._sizes[classes[:, :1]]).clamp(min=2.5)
         is_pair = of_pair > torch.maximum(self._constants.pair_share * of_class, by_chance)
         is_pair[:, GIVEN] = False
         self._pairs = is_pair * (of_pair - own).relu() / ((of_class - own).relu() + 1)
         self._paired = totals(classes, is_pair * weighted / (of_class + 1), count)
 
 
-def _typicality_densities(typicality: Tensor, fitted: Tensor, tau: float) -> Tensor:
+def _typicality_densities(typicality: Tensor, scale: Scale, tau: float) -> Tensor:
     """[samples, 2]: t's density within the classes, and for a stray. Both are level past their means."""
-    t = (typicality / typicality[fitted].median().clamp(min=1e-6)).double()
-    sigma = max(tau, 1.48 * float((t[fitted] - 1).abs().median()))  # a robust standard deviation
-    t = t.clamp(0, 1)
+    t = (typicality.double() / scale.typicality).clamp(0 if scale.can_tell else 1, 1)
+    sigma = max(tau, scale.typicality_spread)
     return torch.stack([Normal(1.0, sigma).log_prob(t), Normal(tau, tau).log_prob(t.clamp(min=tau))], 1).exp()
 
 
@@ -243,17 +217,3 @@ def _possible_columns(classes: Tensor, known: Tensor) -> Tensor:
     is_known = classes == known[:, None]
     columns = torch.cat([is_known, ~is_known.any(dim=1, keepdim=True)], dim=1)
     return F.pad(columns, (0, 1)) | (known < 0)[:, None]
-
-
-def _beats_chance(labels: Tensor, predicted: Tensor, weights: Tensor, class_count: int) -> bool:
-    """Whether the evidence agrees with more labels than guessing would, by three standard deviations."""
-    total = float(weights.sum())
-    given, guessed = (totals(classes, weights, class_count) / total for classes in (labels, predicted))
-    chance = float(given @ guessed)
-    variance = chance + chance**2 - float((given * guessed) @ (given + guessed))  # Fleiss's, of Cohen's kappa
-    agreement = float(weights @ (predicted == labels).double()) / total
-    return agreement > chance + 3 * math.sqrt(max(0, variance) / total) + 1e-6
-
-
-def totals(groups: Tensor, values: Tensor, size: int) -> Tensor:
-    return values.new_zeros(size).index_add_(0, groups.flatten(), values.flatten())

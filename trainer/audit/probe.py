@@ -23,7 +23,6 @@ _PENALTIES = (0.1, 0.3, 1.0, 3.0, 10.0)
 CORRECTED_PENALTY = _PENALTIES.index(1.0)  # the most that labels need once they have been corrected
 _LANDMARKS = 2048
 _CANDIDATES = 8
-_STRETCH = 0.5
 
 
 def kernel_features(
@@ -53,8 +52,15 @@ class Probe:
     """Its targets are pooled: each group's are at the row that names it."""
 
     def __init__(
-        self, lifted: FeatureFile, basis: Tensor, groups: Tensor, fitted: Tensor, ranks: Ranks
+        self,
+        lifted: FeatureFile,
+        basis: Tensor,
+        groups: Tensor,
+        fitted: Tensor,
+        ranks: Ranks,
+        constants: Constants,
     ) -> None:
+        self._stretch = constants.small_class_stretch
         self._groups, self._fitted, self._ranks = groups, fitted, ranks
         self._ridge = Ridge(lifted, fitted, torch.tensor(_PENALTIES, device=ranks.device), ranks, basis)
 
@@ -76,8 +82,7 @@ class Probe:
     def scores(self, targets: SoftLabels, labels: Tensor, count: int, penalty: int) -> tuple[Tensor, Tensor]:
         """Each image's label and its best rivals, and their scores in the columns of a posterior."""
         moments = self._ridge.moments(targets, count + 1)
-        # Ridge shrinks a small class's scores. They are noisier too, so they are only partly stretched again.
-        stretch = F.pad((moments.means[:-1] * count).clamp(min=1e-3) ** -_STRETCH, (0, 1), value=1.0)
+        stretch = F.pad((moments.means[:-1] * count).clamp(min=1e-3) ** -self._stretch, (0, 1), value=1.0)
         # The score of an image outside a class lies this far below the class's mean target.
         floors = max(0, self._correlation(moments, penalty, targets)) ** 2 * moments.means
         width = min(count, _CANDIDATES)

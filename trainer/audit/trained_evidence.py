@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from winnow.trainer.audit.noise_model import Evidence
+from winnow.trainer.audit.evidence import Evidence
 from winnow.trainer.samples.mixture import reliability
 from winnow.trainer.samples.table import SampleTable
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from winnow.trainer.audit.noise_model import CANDIDATES, GIVEN, NONE
+from winnow.trainer.audit.evidence import CANDIDATES, GIVEN, NONE
 from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.runs.folder import VERDICTS
 

@@ -19,6 +19,8 @@ from winnow.trainer.runtime.ranks import Ranks
 
 log = logging.getLogger("winnow")
 
+_NARROW = 16  # features
+
 
 def find_label_issues(features: ArrayLike, labels: ArrayLike, *, unlabelled: object = None) -> pa.Table:
     """A table like labels.parquet, with a row for each row of `features`, whose number is its `key`.
@@ -39,9 +41,12 @@ def find_label_issues(features: ArrayLike, labels: ArrayLike, *, unlabelled: obj
         raise WinnowError(f"The labels must hold at least two classes, not {len(classes)}.")
     numbers, ranks = pc.index_in(given, classes).fill_null(-1).to_numpy(), Ranks.alone()
 
+    is_narrow = matrix.shape[1] < _NARROW
+    matrix = _on_a_sphere(matrix) if is_narrow else matrix
     # A row of zeros has no direction, and is what a failed extraction usually leaves.
-    usable = torch.from_numpy(_nonzero_rows(matrix)).to(ranks.device)
-    groups = copy_groups(matrix, usable.nonzero()[:, 0], ranks)
+    usable = torch.from_numpy(np.any(matrix, axis=1)).to(ranks.device)
+    # In a few dimensions, different images lie as near to each other as copies do.
+    groups = copy_groups(matrix, usable.nonzero()[: 0 if is_narrow else None, 0], ranks)
     samples = Samples(
         torch.tensor(numbers, device=ranks.device).long(), torch.where(usable, TRAINING, NOT_JUDGED), groups
     )
@@ -74,7 +79,17 @@ def _matrix(features: ArrayLike) -> Features:
         raise WinnowError(f"{expected}, but its rows differ in length.") from error
     if matrix.ndim != 2 or not matrix.size or matrix.dtype.kind not in "biuf":
         raise WinnowError(f"{expected}, not {matrix.dtype} of the shape {list(matrix.shape)}.")
+    for start in range(0, len(matrix), CHUNK_ROWS):
+        if not (finite := np.isfinite(matrix[start : start + CHUNK_ROWS]).all(axis=1)).all():
+            raise WinnowError(f"Row {start + finite.argmin()} of the features holds NaN or an infinity.")
     return matrix
+
+
+def _on_a_sphere(matrix: Features) -> Features:
+    """The audit compares directions. With a constant beside them, those also show each point's distance."""
+    centred = matrix - matrix.mean(axis=0, dtype=np.float32)
+    radius = np.sqrt(np.square(centred).sum(axis=1).mean())
+    return np.column_stack([centred, np.full(len(matrix), radius)])
 
 
 def _labels(labels: ArrayLike) -> pa.Array:
@@ -87,13 +102,3 @@ def _labels(labels: ArrayLike) -> pa.Array:
     if pa.types.is_nested(given.type):
         raise WinnowError("labels must be one name or one number for each image, not a list.")
     return given.dictionary_decode() if pa.types.is_dictionary(given.type) else given
-
-
-def _nonzero_rows(matrix: Features) -> np.ndarray:
-    parts = []
-    for start in range(0, len(matrix), CHUNK_ROWS):
-        chunk = matrix[start : start + CHUNK_ROWS]
-        if not (finite := np.isfinite(chunk).all(axis=1)).all():
-            raise WinnowError(f"Row {start + finite.argmin()} of the features holds NaN or an infinity.")
-        parts.append(chunk.any(axis=1))
-    return np.concatenate(parts)

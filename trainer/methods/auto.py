@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from winnow.trainer.audit.evidence import GIVEN, RIVALS
 from winnow.trainer.audit.label_audit import audit_table
-from winnow.trainer.audit.noise_model import GIVEN, RIVALS
 from winnow.trainer.audit.ridge import Ridge
 from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.audit.verdicts import Posterior
@@ -76,13 +76,16 @@ class Auto(Extension):
         return {"warmup_epochs": 0} | (rates if facts.optimizer == "sgd" else {})
 
     def start(self) -> bool:
-        if (probed := self.context.probed) is None:
+        probed, table = self.context.probed, self.context.table
+        if probed:
+            self._adopt(probed)
+        # With no warm-up, the classifier is fitted even if the probe could not judge the labels.
+        if not self._pretrained or (not probed and self.context.warmup_epochs):
             return False
-        self._adopt(probed)
-        if self._pretrained:
-            with self.context.training_features(self.network) as features:
-                self._fit_classifier(features, probed.soft_labels(self.context.table.class_count))
-        return self._pretrained
+        given = SoftLabels(table.labels[:, None].long(), torch.ones_like(table.loss[:, None]))
+        with self.context.training_features(self.network) as features:
+            self._fit_classifier(features, probed.soft_labels(table.class_count) if probed else given)
+        return True
 
     @torch.no_grad()
     def _fit_classifier(self, features: FeatureFile, labels: SoftLabels) -> None:

@@ -32,7 +32,7 @@ def _labels(summary: Summary) -> Iterator[str]:
     else:
         yield (
             "Cannot tell which labels are wrong: the model has learnt either all of them or none. "
-            "`winnow audit` judges each label without having seen it."
+            "A probe on a pretrained backbone that suits these images can: see `winnow audit`."
         )
     if (found := summary.detection) and found.wrong:
         yield (

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_hexdigest
 
 from winnow.data_pipelines.loading.views import Framing
 from winnow.data_pipelines.randomness import keyed_seed
-from winnow.data_pipelines.storage import exists, list_names, locate, read_file, remove_file
+from winnow.data_pipelines.storage import exists, list_names, locate, read_file
 from winnow.trainer.audit.copies import thumbnails_of
 from winnow.trainer.config import resolved
 from winnow.trainer.models.network import build_network
@@ -26,6 +26,7 @@ from winnow.trainer.training.kept_features import (
     parts_beside,
     parts_of,
     read_part,
+    remove_other_parts,
     write_part,
 )
 
@@ -44,6 +45,7 @@ def image_features(job: Job) -> ImageFeatures:
         log.info("Reusing the kept features of %s images.", f"{found.present.sum():,}")
     if len(found.missing_rows):
         _extract(job, backbone, found)
+    job.ranks.leader_does(lambda: remove_other_parts(job.run, backbone))
     found.fill_copies()
     return found
 
@@ -62,10 +64,8 @@ def _backbone_hash(job: Job) -> str:
 
 
 def _kept_parts(job: Job, backbone: str) -> list[str]:
-    """The run's own come first. Those that another backbone left in it are removed."""
-    for stale in (part for part in parts_of(job.run) if backbone_of(part) != backbone):
-        remove_file(stale)
-    parts = parts_of(job.run)
+    """The run's own come first."""
+    parts = [part for part in parts_of(job.run) if backbone_of(part) == backbone]
     if earlier := job.recipe.audit.features_from:
         RunFolder(earlier).read_info()
         parts += [part for part in parts_of(RunFolder(earlier)) if backbone_of(part) == backbone]

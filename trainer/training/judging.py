@@ -8,8 +8,8 @@ from torch import Tensor
 
 from winnow.data_pipelines.index import SPLITS
 from winnow.trainer.audit.copies import copy_groups
+from winnow.trainer.audit.evidence import Evidence
 from winnow.trainer.audit.label_audit import NOT_JUDGED, Samples, audit_evidence, audit_features
-from winnow.trainer.audit.noise_model import Evidence
 from winnow.trainer.audit.trained_evidence import evidence_of
 from winnow.trainer.methods.base import Method
 from winnow.trainer.samples.table import SampleTable

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from upath import UPath
 from xxhash import xxh3_64_hexdigest
 
-from winnow.data_pipelines.storage import is_local, list_names, read_file, write_file
+from winnow.data_pipelines.storage import is_local, list_names, read_file, remove_file, write_file
 from winnow.trainer.audit.copies import THUMBNAIL_SIDE
 from winnow.trainer.models.feature_file import CHUNK_ROWS, temporary_array
 from winnow.trainer.runs.folder import RunFolder
@@ -108,6 +108,13 @@ def write_part(run: RunFolder, backbone: str, part: Part) -> None:
     if len(part.digests):
         content = safetensors.numpy.save(part._asdict())
         write_file(run.kept_features / f"{backbone}-{xxh3_64_hexdigest(content)}.safetensors", content)
+
+
+def remove_other_parts(run: RunFolder, backbone: str) -> None:
+    """Those that an earlier start with another backbone left."""
+    for part in parts_of(run):
+        if backbone_of(part) != backbone:
+            remove_file(part)
 
 
 def features_of_run(run: RunFolder, digests: NDArray[np.uint64]) -> ImageFeatures:

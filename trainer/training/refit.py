@@ -8,8 +8,8 @@ import torch
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.tables import read_parquet
+from winnow.trainer.audit.evidence import NONE
 from winnow.trainer.audit.label_audit import NOT_JUDGED, TRAINING, Samples, audit_features
-from winnow.trainer.audit.noise_model import NONE
 from winnow.trainer.audit.verdicts import judge, verdict_columns
 from winnow.trainer.runs.folder import RunFolder, reading
 from winnow.trainer.runs.label_table import LabelTable
