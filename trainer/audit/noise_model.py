@@ -199,8 +199,11 @@ class NoiseModel:
         weighted, own = beliefs * weights, beliefs * (weights > 0)
         of_pair = totals(self._pair_of, weighted, int(self._pair_of.max()) + 1)[self._pair_of]
         of_class = totals(classes, weighted, count)[classes]
-        by_chance = (self._constants.look_alike_share * self._sizes[classes[:, :1]]).clamp(min=2.5)
-        is_pair = of_pair > torch.maximum(self._constants.pair_share * of_class, by_chance)
+        of_label, constants = self._sizes[classes[:, :1]], self._constants
+        needed = (constants.pair_share * of_class).clamp(
+            constants.look_alike_share * of_label, constants.label_share * of_label
+        )
+        is_pair = of_pair > needed.clamp(min=2.5)
         is_pair[:, GIVEN] = False
         self._pairs = is_pair * (of_pair - own).relu() / ((of_class - own).relu() + 1)
         self._paired = totals(classes, is_pair * weighted / (of_class + 1), count)
