@@ -4,9 +4,10 @@ import io
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from functools import lru_cache
-from typing import Any, NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeVar
 
 import cykooz_resizer as resizer
 from numpy.typing import NDArray
@@ -60,6 +61,7 @@ class PreparedImage(NamedTuple):
     is_deep: bool = False  # it came with more than eight bits
 
 
+T = TypeVar("T")
 ScaleSource = Callable[[], PixelScale | None]
 
 
@@ -89,8 +91,7 @@ def deep_range(content: bytes) -> tuple[float, float] | None:
             return value_range(values)
         if not is_deep(image := _open(content)):
             return None
-        with _room_for(image.size):
-            return value_range(deep_values(image, content))
+        return _with_room(image.size, lambda: value_range(deep_values(image, content)))
 
 
 @contextmanager
@@ -117,9 +118,12 @@ def _open(content: bytes) -> Image.Image:
     return image
 
 
-def _room_for(size: tuple[int, int]) -> AbstractContextManager[None]:
-    pixels = math.prod(size)
-    return _DECODED_PIXELS.share(pixels) if pixels > _UNCOUNTED_PIXELS else nullcontext()
+def _with_room(size: tuple[int, int], decode: Callable[[], T]) -> T:
+    if (pixels := math.prod(size)) <= _UNCOUNTED_PIXELS:
+        return decode()
+    # malloc keeps up to 64 MB of what a thread frees for that thread. One that ends hands it to the next.
+    with _DECODED_PIXELS.share(pixels), ThreadPoolExecutor(1) as thread:
+        return thread.submit(decode).result()
 
 
 def _lacks_only_its_end(content: bytes) -> bool:
@@ -127,32 +131,40 @@ def _lacks_only_its_end(content: bytes) -> bool:
     if not content.startswith(b"\xff\xd8") or not has_every_scan(content):
         return False
     images = (_open(content + ending) for ending in padded_endings())
-    with _room_for(_open(content).size):
-        return len({hash(image.tobytes()) for image in images}) == 1
+    return _with_room(_open(content).size, lambda: len({hash(image.tobytes()) for image in images}) == 1)
 
 
 def _prepare(content: bytes, short_side: int, jpeg_only: bool, scale: ScaleSource) -> PreparedImage:
     image = _open(content)
     size = image.size
-    if is_deep(image):
-        measured = scale()  # before taking room, which measuring needs too
-        with _room_for(size), closing(image):
-            return _prepare_deep(deep_values(image, content), measured, short_side, _orientation(image))
     shrunk = 0 < short_side < min(size)
     # Reading a PNG's EXIF decodes it, so any format but JPEG needs its room from the start.
     is_draftable = image.format in ("JPEG", "MPO") and not image.info.get("progressive")
-    with nullcontext() if is_draftable else _room_for(size), closing(image):
-        if not shrunk and _is_portable(image, content, jpeg_only):
-            # At an eighth of the size, a JPEG decoder still reads and checks every coefficient.
-            image.draft(None, (1, 1))
-            image.load()
-            return PreparedImage(content, *size, shrunk=False)
-        drafted = image.draft(None, _shrunk_size(size, short_side))
-        with _room_for(image.size) if is_draftable else nullcontext():
-            image.load()
-            # Loading turns a TIFF upright.
-            size, extent = (size, drafted[1][2:]) if drafted else (image.size, image.size)
-            return _convert(image, size, extent, short_side, _orientation(image))
+
+    def deep(measured: PixelScale | None) -> PreparedImage:
+        with closing(image):
+            return _prepare_deep(deep_values(image, content), measured, short_side, _orientation(image))
+
+    def converted(extent: tuple[float, float] | None) -> PreparedImage:
+        image.load()
+        # Loading turns a TIFF upright.
+        full_size = size if extent else image.size
+        return _convert(image, full_size, extent or image.size, short_side, _orientation(image))
+
+    def ordinary() -> PreparedImage:
+        with closing(image):
+            if not shrunk and _is_portable(image, content, jpeg_only):
+                # At an eighth of the size, a JPEG decoder still reads and checks every coefficient.
+                image.draft(None, (1, 1))
+                image.load()
+                return PreparedImage(content, *size, shrunk=False)
+            drafted = image.draft(None, _shrunk_size(size, short_side))
+            convert = partial(converted, drafted[1][2:] if drafted else None)
+            return _with_room(image.size, convert) if is_draftable else convert()
+
+    if is_deep(image):
+        return _with_room(size, partial(deep, scale()))  # measuring needs room too, so it comes first
+    return ordinary() if is_draftable else _with_room(size, ordinary)
 
 
 def _prepare_deep(
