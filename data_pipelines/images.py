@@ -227,12 +227,11 @@ def _resize(pixels: Image.Image, size: tuple[int, int], extent: tuple[float, flo
 
 def _encode(pixels: Image.Image, is_photograph: bool) -> bytes:
     quality, subsampling = (_SHRUNK_QUALITY, "4:2:0") if is_photograph else (_FULL_SIZE_QUALITY, "4:4:4")
-    pixels.info = {}
     # Pillow lets other threads run while it encodes only if it writes to a file descriptor.
     with (
         os.fdopen(os.memfd_create("jpeg"), "w+b") if hasattr(os, "memfd_create") else io.BytesIO() as encoded
     ):
-        pixels.save(encoded, "JPEG", quality=quality, subsampling=subsampling)
+        pixels.save(encoded, "JPEG", quality=quality, subsampling=subsampling, comment=None, xmp=None)
         encoded.seek(0)
         return encoded.read()
 
