@@ -93,6 +93,12 @@ class Samples:
     def __getitem__(self, rows: NDArray[Any] | slice) -> Self:
         return type(self)(*(getattr(self, column.name)[rows] for column in fields(self)))
 
+    @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        return cls(
+            *(np.concatenate([getattr(part, column.name) for part in parts]) for column in fields(cls))
+        )
+
 
 def fingerprint_rows(classes: Iterable[str], rows: pa.Table, digests: np.ndarray) -> str:
     """A hash of the classes and of each row's key, split, label and image."""

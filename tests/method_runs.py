@@ -25,10 +25,18 @@ from winnow.trainer.training.method_context import method_context
 
 NAMES = [name for name in METHODS if name != "auto"]
 EXTRAS = {"mixup.alpha": 1.0, "weight_average.momentum": 0.9}
+PAPER_OPTIONS = {
+    "mixture": "paper",
+    "data.balance_classes": True,
+    "snscl.hidden_layers": 2,
+    "co_teaching.pseudo_label_weight": 0.5,
+    "co_teaching.confidence_weight": 0.1,
+}
 CASES = {name + suffix: (name + suffix, {}) for name in NAMES for suffix in ("", "+snscl")} | {
     "auto": ("auto", {}),
     "ce with extras": ("ce", EXTRAS),
     "co-teaching+snscl with extras": ("co-teaching+snscl", EXTRAS),
+    "balanced, extended co-teaching+snscl": ("co-teaching+snscl", PAPER_OPTIONS),
     "mlc+snscl with extras": ("mlc+snscl", EXTRAS),
 }
 PLAIN_CASES = [case for case in CASES if not case.endswith("+snscl")]

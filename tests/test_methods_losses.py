@@ -11,7 +11,7 @@ from scipy.stats import beta
 from torch import nn
 
 from winnow.data_pipelines.loading.augment import strong_augment
-from winnow.trainer.methods import build_method, cdr, dividemix, method_class, mixup, pnp, selection, sft
+from winnow.trainer.methods import build_method, cdr, method_class, mixup, pnp, selection, sft
 from winnow.trainer.methods.base import Batch, Context, Step
 from winnow.trainer.methods.divergences import jensen_shannon
 from winnow.trainer.recipes.loading import load_recipe
@@ -159,6 +159,40 @@ def test_cdr_keeps_the_right_share_of_a_network_that_it_only_samples():
     assert float((gradient != 0).float().mean()) == pytest.approx(0.6, abs=0.01)
 
 
+def test_co_teachings_pseudo_labels_and_confidence_penalty():
+    settings = {"co_teaching.pseudo_label_weight": 0.5, "co_teaching.confidence_weight": 0.2}
+    method, batch = make("co-teaching", settings), soft_batch()
+    method.keep_rate.fill_(0.75)
+    own, peers = predict(method.network, batch.views[0]), predict(method.peer, batch.views[0])
+    expected = 0
+    for learner, teacher in ((own, peers), (peers, own)):
+        kept, dropped = naive_ce(teacher, batch.targets).argsort().split(6)
+        expected += naive_ce(learner, batch.targets)[kept].mean() - 0.2 * naive_ce(learner, learner).mean()
+        expected += 0.5 * naive_ce(learner, torch.eye(3)[teacher.argmax(dim=1)])[dropped].sum() / 8
+    assert_same_loss_and_gradients(method, total(output_of(method, batch)), expected)
+
+
+@pytest.mark.parametrize(("mixture", "doubts"), [("guarded", False), ("paper", True)])
+def test_the_mixture_rule_reaches_every_method_that_uses_it(mixture, doubts):
+    snscl, cdr = make("dividemix+snscl"), make("cdr")
+    for method in (snscl, cdr):
+        table = method.context.table
+        table.mixture = mixture
+        losses = torch.tensor([0.1, 0.12, 0.14, 0.1, 0.16, 0.5, 0.55, 0.6, 0])  # all better than guessing
+        table.settled.observations[:], table.settled.loss[:], table.settled.columns[:] = (
+            1,
+            losses,
+            losses[:, None],
+        )
+        method.end_epoch(0)
+        method.begin_epoch(1)
+    for reliability in (snscl.correction.reliability, *snscl.base.trust.T):
+        assert (reliability < 0.5).tolist() == [False] * 5 + [doubts] * 3
+    assert selection.keep_rate(cdr.context, cdr.settings, 1) == pytest.approx(
+        5 / 8 if doubts else 1, abs=0.01
+    )
+
+
 def test_sft_by_hand():
     history = torch.tensor([[1, 1, 1], [0, 0, 1], [1, 0, 1], [1, 1, 0], [0, 0, 0], [-1, -1, 1], [-1, -1, -1]])
     assert sft.is_steady(history, torch.ones(7)).tolist() == [True, True, False, False, False, True, True]
@@ -265,7 +299,8 @@ def test_each_dividemix_network_is_given_the_others_division(monkeypatch):
     method = make("dividemix")
     method.context.table.settled.observations.fill_(1)
     method.context.table.settled.columns.fill_(2)
-    monkeypatch.setattr(dividemix, "reliability", lambda losses, *_: 1 / losses)
+    method.context.table.settled.loss.fill_(1)
+    monkeypatch.setattr("winnow.trainer.samples.table.reliability", lambda losses, *_: 1 / losses)
     method.begin_epoch(3)
     assert method.trust[0].tolist() == [0.5, 1]
     assert float(method.unlabelled_weight) == 25 * 3.5 / 16

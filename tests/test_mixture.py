@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn.mixture import GaussianMixture
 
-from winnow.trainer.samples.mixture import fit_gaussians, reliability
+from winnow.trainer.samples.mixture import fit_gaussians, paper_reliability, reliability
 
 CLASSES = 20
 
@@ -97,3 +97,26 @@ def test_hard_lone_and_absent_classes_are_not_flagged_whole():
 def test_a_larger_loss_is_never_more_reliable():
     fit = fit_gaussians(losses_with_noise()[0])
     assert (fit.clean_probability(torch.linspace(0, 40, 500)).diff() <= 1e-6).all()
+
+
+def test_the_papers_rule_splits_overlapping_losses_as_scikit_learn_does():
+    rng, labels = np.random.default_rng(0), torch.arange(5000) % CLASSES
+    losses = torch.tensor(
+        np.where(rng.random(5000) < 0.35, rng.gamma(3, 0.6, 5000), rng.gamma(2, 0.25, 5000))
+    )
+    scaled = (losses[:, None] - losses.min()) / (losses.max() - losses.min())
+    reference = GaussianMixture(2, means_init=[[0], [0.5]], reg_covar=5e-4, tol=1e-6, random_state=0)
+    doubted = paper_reliability(losses.float()) < 0.5
+    assert (doubted.numpy() == reference.fit_predict(scaled)).mean() > 0.98
+    assert doubted.float().mean() > 0.2
+    assert not flagged(losses.float(), labels).any()
+
+
+@pytest.mark.parametrize("value", [0.0, 0.7, 9.0, torch.nan])
+def test_the_papers_rule_trusts_equal_and_unknown_losses(value):
+    assert (paper_reliability(torch.tensor([torch.nan, value, value, value])) == 1).all()
+
+
+def test_the_papers_rule_does_not_depend_on_how_close_the_losses_are():
+    losses, _, wrong = losses_with_noise()
+    assert ((paper_reliability(1 + losses / 200) < 0.5) == wrong).float().mean() > 0.99

@@ -59,6 +59,9 @@ def test_a_recipe_takes_a_step_on_a_miniature_of_its_data(name, miniature, tmp_p
     assert not epoch.skipped_steps
     assert len(epoch.losses) > 1
     assert trainer.table.seen.all()
+    assert trainer.table.mixture == (
+        "guarded" if name in ("fine_grained_snscl", "food101n_snscl") else "paper"
+    )
 
 
 @pytest.mark.parametrize("name", sorted({*ALL} - {*COMPLETE}))
@@ -72,6 +75,9 @@ def test_the_published_settings():
     assert (food.pnp.smoothing, food.pnp.entropy_weight, food.pnp.consistency_weight) == (0.5, 0.75, 0.2)
     assert (clothing.method, clothing.batch_size, clothing.optimizer.lr) == ("dividemix+snscl", 32, 0.002)
     assert load_recipe("cifar80n_pnp").noise.held_out_classes == 20
+    assert clothing.data.balance_classes
+    cifar = load_recipe("cifar10_snscl")
+    assert (cifar.batch_size, cifar.data.val_share, cifar.jocor.agreement) == (32, 0.1, 0.9)
 
 
 def test_cifar100s_confusions_are_twenty_rings_of_five():

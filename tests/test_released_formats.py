@@ -108,6 +108,8 @@ def later_defaults(monkeypatch, tmp_path):
     """A release in which a default, a derived value and a shipped recipe have all changed."""
     recipes = shutil.copytree(loading.SHIPPED, tmp_path / "recipes")
     recipe = json.loads((recipes / STOPPED["recipe"]).read_text()) | {"epochs": 7, "batch_size": 8}
+    recipe |= {"mixture": "paper"}  # these three settings are newer than the saved config.json
+    recipe["data"] |= {"val_share": 0.1, "balance_classes": True}
     (recipes / STOPPED["recipe"]).write_text(json.dumps(recipe))
     monkeypatch.setattr(loading, "SHIPPED", recipes)
     monkeypatch.setattr(derived, "_epochs", lambda *_: 5)
@@ -123,6 +125,7 @@ def test_a_run_stopped_inside_an_epoch_resumes_with_its_saved_settings(name, lat
 
     def train(trainer, real=Trainer.train):
         assert trainer.progress.step > 0
+        assert (trainer.table.mixture, len(trainer.table)) == ("guarded", 96)
         restored.update({key: tensor.clone() for key, tensor in trainer.state().items()})
         real(trainer)
 

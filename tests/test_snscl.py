@@ -14,6 +14,7 @@ from winnow.trainer.methods.snscl.queue import ClassQueue
 from winnow.trainer.methods.snscl.settings import SNSCLSettings
 from winnow.trainer.methods.snscl.stochastic import StochasticModule, kl_to_unit_gaussian, sample_feature
 from winnow.trainer.samples.table import SampleTable
+from winnow.trainer.training.state import flatten_state
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +74,15 @@ def test_equation_6_starts_at_the_feature_with_little_noise():
     mean, log_variance = StochasticModule(8, 16)(features)
     assert torch.equal(mean, features)
     assert (0.5 * log_variance).exp().max() < 0.2
+
+
+def test_a_deeper_stochastic_module_uses_and_saves_every_layer():
+    module = StochasticModule(8, 16, hidden_layers=2)
+    torch.nn.init.ones_(module.output.weight)
+    module(torch.randn(3, 8))[0].sum().backward()
+    saved = flatten_state(module.state())
+    assert [tuple(saved[name].shape) for name in saved if "weight" in name] == [(16, 8), (16, 16), (16, 16)]
+    assert all(tensor.grad.any() for tensor in saved.values())
 
 
 def test_equation_9_is_the_divergence_from_a_unit_gaussian():

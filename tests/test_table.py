@@ -1,7 +1,10 @@
+import numpy as np
 import pytest
 import torch
 
 from tests.tiny import ONE_RANK
+from winnow.data_pipelines.index import TRUTH_NO_CLASS, TRUTH_OTHER, TRUTH_UNKNOWN
+from winnow.trainer.samples.memorisation import accuracy_by_kind
 from winnow.trainer.samples.table import SampleTable
 
 
@@ -40,3 +43,17 @@ def test_state_does_not_grow_with_the_number_of_classes():
         return sum(tensor.nbytes for tensor in SampleTable(torch.zeros(1000), classes).state().values())
 
     assert size(10) == size(5000)
+
+
+def test_accuracy_by_kind_of_label():
+    truth = np.array([0, 0, 1, 1, 1, TRUTH_OTHER, TRUTH_NO_CLASS, TRUTH_UNKNOWN, 0])
+    table, rows = SampleTable(torch.zeros(9), 3), torch.arange(9)
+    table.record(rows, rows < 8, torch.eye(3)[[0, 1, 0, 1, 1, 2, 0, 0, 0]])
+    table.settle(ONE_RANK)
+    assert accuracy_by_kind(table, truth) == {
+        "clean": 1 / 2,
+        "mislabeled_as_given": 1 / 4,
+        "mislabeled_as_true": 2 / 3,
+        "out_of_distribution_as_given": 1,
+    }
+    assert accuracy_by_kind(table, np.full(9, TRUTH_UNKNOWN)) == {}

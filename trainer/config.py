@@ -14,6 +14,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 Weight = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
+MixtureRule = Literal["guarded", "paper"]
 TrackerName = Literal["tensorboard", "mlflow", "wandb"]
 
 
@@ -86,6 +87,10 @@ class DataSettings(Section):
     """Mirror half of the training crops."""
     skip_learnt: Share = 0.0
     """The chance that an epoch skips a sample whose label the model already gives over 90%."""
+    balance_classes: bool = False
+    """An epoch draws equally often from each given label, and keeps its length."""
+    val_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Move this share of each class's training images to `val`, before any noise is injected."""
     decoder: Literal["dali", "torchvision"] | None = None
     """Null: DALI where it is installed."""
     workers: Count | None = None
@@ -183,6 +188,8 @@ class Recipe(Section):
     """Across all ranks. Derived."""
     scoring_pass: bool = False
     """Score samples in a pass of their own after each epoch, not in the pass that trains."""
+    mixture: MixtureRule = "guarded"
+    """How losses become reliabilities. `guarded` spares clean data; `paper` always doubts the larger ones."""
     test_every: Count = 1
     """Epochs between evaluations on the test split. The last epoch always has one."""
     model: ModelSettings = ModelSettings()

@@ -30,6 +30,7 @@ class Images(NamedTuple):
     mask: Tensor  # False for padding and damaged images
     count: int  # type: ignore[assignment]  # of images that the mask keeps
     damaged: int
+    scored: Tensor  # the mask, less the images that the plan has drawn before
 
 
 def encoded_steps(
@@ -83,12 +84,16 @@ class Loader:
                 framing.size,
                 framing.bicubic,
             )
+            kept = plan.counted[step] & intact
+            first = plan.counted[step] if plan.again is None else plan.counted[step] & ~plan.again[step]
+            mask, scored = torch.from_numpy(np.stack([kept, first & intact])).to(self._device)
             return Images(
                 views.permute(0, 1, 4, 2, 3),
                 torch.from_numpy(plan.rows[step].astype(np.int64)).to(self._device),
-                torch.from_numpy(plan.counted[step] & intact).to(self._device),
-                int((plan.counted[step] & intact).sum()),
-                int((plan.counted[step] & ~intact).sum()),
+                mask,
+                int(kept.sum()),
+                int((first & ~intact).sum()),
+                scored,
             )
 
         steps = encoded_steps(self.reader, samples, plan, start)
@@ -110,7 +115,7 @@ class Loader:
             return batch
 
         for batch in map_ahead(decode_on_stream, steps, depth=3):
-            for tensor in (batch.views, batch.rows, batch.mask):
+            for tensor in (batch.views, batch.rows, batch.mask, batch.scored):
                 tensor.record_stream(torch.cuda.current_stream())
             yield batch
 

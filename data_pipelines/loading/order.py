@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from winnow.data_pipelines.index import Samples
+from winnow.data_pipelines.randomness import keyed_rng
 
 BLOCK = 32
 _SMALL_SET = 50_000  # stays in the page cache, so large reads gain nothing
@@ -15,6 +16,7 @@ _SMALL_SET = 50_000  # stays in the page cache, so large reads gain nothing
 class Plan:
     rows: NDArray[np.int32]  # [steps, lanes]: positions in a `Samples`
     counted: NDArray[np.bool_]  # False for padding, which repeats a real image
+    again: NDArray[np.bool_] | None = None  # True where a sample counts for a second time, if any can
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -22,7 +24,15 @@ class Plan:
     def for_lanes(self, lanes: NDArray[np.int64]) -> "Plan":
         """One rank's part. Lanes past the global batch are padding."""
         width = self.rows.shape[1]
-        return Plan(self.rows[:, lanes % width], self.counted[:, lanes % width] & (lanes < width))
+        again = None if self.again is None else self.again[:, lanes % width]
+        return Plan(self.rows[:, lanes % width], self.counted[:, lanes % width] & (lanes < width), again)
+
+    def with_repeats_marked(self) -> "Plan":
+        """Of the whole batch, so that one rank alone has each sample's first draw."""
+        places = np.flatnonzero(self.counted)
+        again = self.counted.copy()
+        again.flat[places[np.unique(self.rows.flat[places], return_index=True)[1]]] = False
+        return Plan(self.rows, self.counted, again)
 
 
 def block_size(samples: Samples) -> int:
@@ -58,6 +68,25 @@ def shuffled_plan(count: int, batch_size: int, block: int, rng: np.random.Genera
     spare = rows[-2] if steps > 1 else np.resize(rows[0, :count], batch_size)
     rows[-1] = np.where(counted[-1], rows[-1], spare)
     return Plan(rows, counted)
+
+
+def balanced_draws(labels: NDArray[np.int32], seed: int, epoch: int) -> NDArray[np.int32]:
+    """About as many rows as there are, and equally many of each class.
+
+    Each class goes round one random order of its rows, epoch after epoch. So none is drawn again before all
+    others of its class have been.
+    """
+    shuffled = keyed_rng("class order", seed).permutation(len(labels))
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    _, starts, sizes = np.unique(labels[by_class], return_index=True, return_counts=True)
+    quota = -(-len(labels) // len(sizes))
+    turns = epoch * quota + np.arange(quota)
+    draws = by_class[starts[:, None] + turns % sizes[:, None]].ravel()
+    # A row keeps its place in storage order, for large reads. Its repeats are scattered, for the shuffle.
+    places = keyed_rng("repeats", seed, epoch).integers(len(labels), size=len(draws))
+    rows, firsts = np.unique(draws, return_index=True)
+    places[firsts] = rows
+    return draws[np.argsort(places, kind="stable")].astype(np.int32)
 
 
 def sequential_plan(count: int, batch_size: int, rank: int, world_size: int) -> Plan:

@@ -89,6 +89,12 @@ def _train(job: Job) -> Findings:
         )
         if recipe.method != "ce" and resolved(recipe.warmup_epochs) >= resolved(recipe.epochs):
             log.warning("Every epoch is warm-up, which is plain training. Lower warmup_epochs.")
+        if job.data.lent.any():
+            log.warning(
+                "There is no trusted split, so %s learns from %d images of val, and takes their labels as "
+                "right. Only the other %d measure val accuracy and choose the best epoch.",
+                *(recipe.method, len(job.data.trusted), len(job.data.validation)),
+            )
     by_probe = judge_by_probe(job) if recipe.audit.probe else None
     method = build_method(recipe, method_context(job, by_probe))
     trainer = Trainer(method, job)

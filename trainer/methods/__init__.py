@@ -13,6 +13,7 @@ from winnow.trainer.methods.dividemix import DivideMix
 from winnow.trainer.methods.gce import GCE
 from winnow.trainer.methods.jocor import JoCoR
 from winnow.trainer.methods.label_smoothing import LabelSmoothing
+from winnow.trainer.methods.meta_learner import MetaSettings
 from winnow.trainer.methods.mixup import Mixup, MixupSettings
 from winnow.trainer.methods.mlc import MLC
 from winnow.trainer.methods.mw_net import MWNet
@@ -60,6 +61,12 @@ def method_class(name: str) -> type[Method]:
     )
 
 
+def trusted_per_class(recipe: Recipe) -> int:
+    """How many images of each class the method takes from `val`, if there is no trusted split."""
+    settings = recipe.section(method_class(recipe.method).settings_class())
+    return settings.per_class_from_val if isinstance(settings, MetaSettings) and not recipe.audit_only else 0
+
+
 def check_method(recipe: Recipe, trusted_images: int) -> None:
     """Refuse what the method cannot do while the run folder is still free for another try."""
     traits = method_class(recipe.method).traits
@@ -70,7 +77,7 @@ def check_method(recipe: Recipe, trusted_images: int) -> None:
         raise WinnowError(
             "This method learns from a few images whose labels are known to be right, and the data has "
             "none. Put about five for each class in a trusted/ folder beside train/, or pack them with "
-            "`winnow pack --trusted SOURCE`."
+            "`winnow pack --trusted SOURCE`. A val split whose labels are right will also do."
         )
 
 

@@ -17,7 +17,6 @@ from winnow.trainer.methods.selection import mean_weights
 from winnow.trainer.methods.two_networks import TwoNetworks
 from winnow.trainer.models.network import Network
 from winnow.trainer.runtime.ranks import Ranks
-from winnow.trainer.samples.mixture import reliability
 
 
 class DivideMixSettings(MethodSettings):
@@ -85,7 +84,7 @@ class DivideMix(TwoNetworks):
         if self.warming_up:
             return
         table, settings = self.context.table, self.settings
-        self.trust[:, 0] = reliability(table.column("peer_loss"), table.labels.long(), table.class_count)
+        self.trust[:, 0] = table.reliability("peer_loss")
         self.trust[:, 1] = table.reliability()
         since = epoch + 0.5 - self.context.warmup_epochs
         self.unlabelled_weight.fill_(settings.unlabelled_weight * min(1.0, since / settings.ramp_epochs))

@@ -19,6 +19,8 @@ class MetaSettings(MethodSettings):
     """The learning rate of the teacher's own Adam."""
     trusted_images: Count = 2048
     """The most trusted images that an epoch draws and keeps decoded on the device."""
+    per_class_from_val: Count = 5
+    """Without a trusted split, it trusts this many images of each class in `val`, and at most half."""
 
 
 class Teacher(nn.Module):

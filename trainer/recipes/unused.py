@@ -12,11 +12,13 @@ log = logging.getLogger("winnow")
 
 _OF_TRAINING = (
     *("method", "epochs", "warmup_epochs", "batch_size", "scoring_pass", "test_every", "model.frozen_stages"),
-    *("data.start_size", "data.zoom", "data.flip", "data.skip_learnt"),
-    *("optimizer", "checkpoint", "runtime.compile", "deepspeed"),
+    *("data.start_size", "data.zoom", "data.flip", "data.skip_learnt", "data.balance_classes"),
+    *("optimizer", "checkpoint", "runtime.compile", "deepspeed", "mixture"),
 )
 _OF_THE_PROBE = ("audit.model", "audit.weights", "audit.image_size", "audit.features_from")
+_OF_THE_STOCHASTIC_MODULE = ("snscl.hidden_size", "snscl.hidden_layers", "snscl.kl_weight")
 _WITHOUT_WARM_UP = ("ce", "label-smoothing", "confidence-penalty")
+_WITH_A_MIXTURE = ("co-teaching", "jocor", "cdr", "dividemix")
 
 Rule = tuple[Collection[str], str]  # keys or whole sections, and why they have no effect
 
@@ -65,6 +67,8 @@ def _method_rules(recipe: Recipe) -> Iterator[Rule]:
             yield [section], f"the method is {method}, not {' or '.join(owners)}"
     if method in _WITHOUT_WARM_UP:
         yield ["warmup_epochs"], f"{method} trains every epoch alike"
+    if method not in _WITH_A_MIXTURE and not method.endswith("+snscl"):
+        yield ["mixture"], f"{method} does not learn from the mixture"
     if method == "auto":
         yield ["snscl.label_momentum"], "auto takes its corrected labels from the audit"
     elif not method.endswith("+snscl"):
@@ -72,7 +76,7 @@ def _method_rules(recipe: Recipe) -> Iterator[Rule]:
     if not values["snscl.correct_labels"]:
         yield ["snscl.label_momentum"], "snscl.correct_labels is false"
     if values["snscl.augmentation"] != "stochastic":
-        yield ["snscl.hidden_size", "snscl.kl_weight"], "snscl.augmentation is not stochastic"
+        yield _OF_THE_STOCHASTIC_MODULE, "snscl.augmentation is not stochastic"
 
 
 def _shared_rules(recipe: Recipe) -> Iterator[Rule]:

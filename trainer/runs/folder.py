@@ -117,6 +117,7 @@ class EpochMetrics(BaseModel):
     test_accuracy: float | None = None
     val_accuracy: float | None = None
     skipped_steps: int = 0
+    train_accuracy: dict[str, float] = {}  # by kind of label, where the truth is known
 
 
 class RunFolder:

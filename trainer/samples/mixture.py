@@ -62,8 +62,18 @@ def fit_gaussians(losses: Tensor) -> Gaussians:
     return Gaussians(*(parameter[order] for parameter in fit))
 
 
+def paper_reliability(losses: Tensor) -> Tensor:
+    """The clean Gaussian's posterior, as in DivideMix and SNSCL. A label with no finite loss is trusted."""
+    known = losses.isfinite()
+    losses = torch.where(known, losses.clamp(max=_MAX_LOSS), torch.nan)
+    lowest, highest = losses.nan_to_num(_MAX_LOSS).min(), losses.nan_to_num(0).max()
+    # As in DivideMix's code. Unscaled, close losses fall within the variance floor, and all look alike.
+    scaled = (losses - lowest) * (_MAX_LOSS / (highest - lowest))  # NaN if all are equal
+    return torch.where(scaled.isfinite(), fit_gaussians(scaled).clean_probability(scaled), 1.0)
+
+
 def reliability(losses: Tensor, labels: Tensor, class_count: int) -> Tensor:
-    """The chance that each label is right. A label with no finite loss is trusted."""
+    """The same with guards: it doubts no label unless the losses form two groups, and no class as a whole."""
     losses = losses - _class_offsets(losses, labels, class_count)[labels]
     fit = fit_gaussians(losses)
     doubted = losses.isfinite() & fit.is_bimodal(class_count) & (losses > math.log(2))

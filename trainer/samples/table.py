@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from winnow.trainer.config import MixtureRule
 from winnow.trainer.runtime.ranks import Ranks
-from winnow.trainer.samples.mixture import reliability
+from winnow.trainer.samples.mixture import paper_reliability, reliability
 from winnow.trainer.samples.sparse_rows import SparseRows
 
 
@@ -39,8 +40,11 @@ class Scores(nn.Module):
 
 
 class SampleTable:
-    def __init__(self, labels: Tensor, class_count: int, columns: Sequence[str] = ()) -> None:
+    def __init__(
+        self, labels: Tensor, class_count: int, columns: Sequence[str] = (), mixture: MixtureRule = "guarded"
+    ) -> None:
         """It lives on the device of `labels`."""
+        self.mixture = mixture
         self.class_count = class_count
         self.column_names = tuple(columns)
         self.labels = labels.int()
@@ -82,12 +86,15 @@ class SampleTable:
         """[rows, classes]: log-probabilities averaged over the run, which resist memorisation."""
         return self.settled.evidence.read(rows, self.labels[rows].long())
 
-    def reliability(self) -> Tensor:
-        """The mixture's chance that each label is right, from the latest losses."""
-        return reliability(self.loss, self.labels.long(), self.class_count)
+    def reliability(self, column: str | None = None) -> Tensor:
+        """The mixture's chance that each label is right, from the latest losses or a column of others."""
+        losses = self.column(column) if column else self.loss
+        if self.mixture == "paper":
+            return paper_reliability(losses)
+        return reliability(losses, self.labels.long(), self.class_count)
 
     def record(self, rows: Tensor, mask: Tensor, logits: Tensor, columns: Tensor | None = None) -> None:
-        """Note the logits of an unmixed weak view."""
+        """Note the logits of an unmixed weak view. In an epoch, only one rank may record a sample."""
         labels = self.labels[rows].long()
         log_probabilities = logits.log_softmax(dim=1).clamp(min=-50)
         observations = self.settled.observations[rows].float() + 1
@@ -109,17 +116,21 @@ class SampleTable:
                 ranks.merge(tensor)
         return pending
 
-    def settle(self, ranks: Ranks) -> None:
+    def settle(self, ranks: Ranks, drawn: Tensor | None = None) -> None:
+        """Only the samples `drawn` for training have new columns. Others may still have been scored."""
         pending = self.joined_pending(ranks)
+        if drawn is not None:
+            former = torch.where(self.seen[:, None], self.settled.columns[:-1], torch.nan)
+            pending["columns"][:-1] = torch.where(drawn[:, None], pending["columns"][:-1], former)
         fresh, state = pending["observations"] > 0, self.settled.state()
         for name, new in pending.items():
             settled = state[name]
             torch.where(fresh.view(-1, *[1] * (new.dim() - 1)), new, settled, out=settled)
-        self.forget_scores()
-        self.pending.columns.zero_()
+        for tensor in self.pending.buffers():
+            tensor.zero_()
 
-    def forget_scores(self) -> None:
-        """Drop this epoch's pending scores, except the method's columns."""
+    def forget_scores(self, rows: Tensor) -> None:
+        """Drop these samples' pending scores, except the method's columns."""
         for tensor in self.pending.buffers():
             if tensor is not self.pending.columns:
-                tensor.zero_()
+                tensor.index_fill_(0, rows, 0)

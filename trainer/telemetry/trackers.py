@@ -169,7 +169,8 @@ def tracking(
 
 def _scalars(metrics: EpochMetrics) -> dict[str, float]:
     named = {f"loss/{term}": loss for term, loss in metrics.losses.items()}
-    return named | metrics.model_dump(exclude={"epoch", "losses"}, exclude_none=True)
+    named |= {f"train_accuracy/{kind}": share for kind, share in metrics.train_accuracy.items()}
+    return named | metrics.model_dump(exclude={"epoch", "losses", "train_accuracy"}, exclude_none=True)
 
 
 def _kept_id(run: RunFolder, tracker: str, create: Callable[[], str]) -> str:

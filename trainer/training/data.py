@@ -1,7 +1,7 @@
 """The samples of a run: packed if need be, then relabelled and made noisy as the recipe asks."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,9 @@ from winnow.data_pipelines.sources.folders import holds_images_at_any_depth
 from winnow.data_pipelines.sources.table import read_labels
 from winnow.data_pipelines.storage import exists, is_local, locate
 from winnow.trainer.config import SOURCE_OPTIONS, DataSettings, Recipe
+from winnow.trainer.methods import trusted_per_class
 from winnow.trainer.runs.folder import RunFolder
+from winnow.trainer.training.hold_outs import lent_by_val, with_val_from_train
 from winnow.trainer.training.relabelling import inject_noise, relabel, without_class
 
 
@@ -43,18 +45,25 @@ class RunData:
     truth: NDArray[np.int32]  # of the training samples, for scoring the audit
     unlabelled: Samples  # training images without a label; not in `splits`
     unlabelled_name: str | None
+    lent: NDArray[np.bool_]  # the images of `val` that stand in for a trusted split
 
     @property
     def train(self) -> Samples:
         return self.splits["train"]
 
+    @property
+    def trusted(self) -> Samples:
+        return self.splits["val"][self.lent] if self.lent.any() else self.splits["trusted"]
+
+    @property
+    def validation(self) -> Samples:
+        """What chooses the best epoch: the images of `val` that no method learns from."""
+        return self.splits["val"][~self.lent]
+
     @cached_property
     def everything(self) -> Samples:
         """The training samples, the unlabelled ones, and then the other splits."""
-        parts = [self.train, self.unlabelled, *(self.splits[split] for split in SPLITS[1:])]
-        return Samples(
-            *(np.concatenate([getattr(part, column.name) for part in parts]) for column in fields(Samples))
-        )
+        return Samples.joined([self.train, self.unlabelled, *(self.splits[split] for split in SPLITS[1:])])
 
     @cached_property
     def split_numbers(self) -> NDArray[np.int64]:
@@ -133,6 +142,8 @@ def load_data(dataset: Dataset, recipe: Recipe) -> RunData:
         unlabelled_name, classes, splits = without_class(recipe.data.unlabelled, dataset.manifest, splits)
     unlabelled = splits["train"][splits["train"].label == UNLABELLED]
     splits = {split: samples[samples.label != UNLABELLED] for split, samples in splits.items()}
+    if recipe.data.val_share:
+        splits = with_val_from_train(splits, recipe.data.val_share, recipe.seed)
     if recipe.noise.kind != "none":
         classes, splits = inject_noise(classes, splits, recipe.noise, recipe.seed)
     if len(classes) < 2 or len(splits["train"]) < 2:
@@ -143,7 +154,8 @@ def load_data(dataset: Dataset, recipe: Recipe) -> RunData:
         split: replace(samples, truth=np.broadcast_to(np.int32(TRUTH_UNKNOWN), len(samples)))
         for split, samples in splits.items()
     }
-    return RunData(dataset, classes, blind, splits["train"].truth, unlabelled, unlabelled_name)
+    lent = lent_by_val(splits["val"], 0 if len(splits["trusted"]) else trusted_per_class(recipe), recipe.seed)
+    return RunData(dataset, classes, blind, splits["train"].truth, unlabelled, unlabelled_name, lent)
 
 
 def open_or_pack(recipe: Recipe, run: RunFolder, held_data: Data = None) -> Dataset:

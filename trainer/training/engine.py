@@ -147,7 +147,7 @@ class Engine:
         targets = torch.zeros(len(rows), table.class_count, device=rows.device)
         batch = Batch(images.views[:, part], rows, mask, labels, targets.scatter_(1, labels[:, None], 1.0))
         forward = self._deepspeed(batch, self.method.prepare(batch, step))
-        table.record(rows, mask, forward.logits, forward.columns)
+        table.record(rows, images.scored[part], forward.logits, forward.columns)
         return forward
 
     def _update(self, lr: float) -> Tensor:

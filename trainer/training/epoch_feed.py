@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from winnow.data_pipelines.loading.loader import Images
-from winnow.data_pipelines.loading.order import Plan, block_size, shuffled_plan
+from winnow.data_pipelines.loading.order import Plan, balanced_draws, block_size, shuffled_plan
 from winnow.data_pipelines.loading.views import DRAWS_PER_VIEW, Framing
 from winnow.data_pipelines.randomness import keyed_rng
 from winnow.trainer.config import Recipe, resolved
@@ -29,7 +29,10 @@ class EpochFeed:
         self._epoch = epoch
         self._batch_size = resolved(job.recipe.batch_size)
         self._lanes = lanes
-        self._plan = self._global_plan().for_lanes(lanes)
+        whole = self._global_plan()
+        self._plan = whole.for_lanes(lanes)
+        self.drawn = np.zeros(len(job.table), dtype=np.bool_)  # by any rank
+        self.drawn[whole.rows[whole.counted]] = True
 
     def __len__(self) -> int:
         return len(self._plan)
@@ -48,12 +51,14 @@ class EpochFeed:
     def _global_plan(self) -> Plan:
         recipe, samples = self._job.recipe, self._job.data.train
         rng = keyed_rng("order", recipe.seed, self._epoch)
-        block = block_size(samples)
-        if not recipe.data.skip_learnt or self._epoch == resolved(recipe.epochs) - 1:
-            return shuffled_plan(len(samples), self._batch_size, block, rng)
-        skipped = (self._job.table.loss < _LEARNT_LOSS).cpu().numpy()
-        skipped &= rng.random(len(samples)) < recipe.data.skip_learnt
-        skipped[rng.integers(len(samples))] = False  # an epoch is never empty
-        kept = np.flatnonzero(~skipped).astype(np.int32)
-        plan = shuffled_plan(len(kept), self._batch_size, block, rng)
-        return Plan(kept[plan.rows], plan.counted)
+        rows = np.arange(len(samples), dtype=np.int32)
+        if recipe.data.balance_classes:
+            rows = balanced_draws(samples.label, recipe.seed, self._epoch)
+        if recipe.data.skip_learnt and self._epoch < resolved(recipe.epochs) - 1:
+            skipped = (self._job.table.loss < _LEARNT_LOSS).cpu().numpy()[rows]
+            skipped &= rng.random(len(rows)) < recipe.data.skip_learnt
+            skipped[rng.integers(len(rows))] = False  # an epoch is never empty
+            rows = rows[~skipped]
+        order = shuffled_plan(len(rows), self._batch_size, block_size(samples), rng)
+        plan = Plan(rows[order.rows], order.counted)
+        return plan.with_repeats_marked() if recipe.data.balance_classes else plan

@@ -106,7 +106,7 @@ def run_job(
             ranks.leader_does(lambda: confirm_lease(run.path))
             recipe = with_settings(recipe, ranks.leader_decides(lambda: saved_settings(run, request), dict))
             data = load_data(dataset, recipe)
-            check_method(recipe, len(data.splits["trusted"]))
+            check_method(recipe, len(data.trusted))
             derived = ranks.leader_decides(lambda: open_run(run, recipe, request, data, ranks), dict)
             recipe = with_settings(recipe, derived)
             if ranks.is_leader:
@@ -160,7 +160,7 @@ def build_job(
     )
     torch.manual_seed(keyed_seed("weights", recipe.seed))
     labels = torch.tensor(data.train.label, device=ranks.device)
-    table = SampleTable(labels, len(data.classes), method_class(recipe.method).traits.columns)
+    table = SampleTable(labels, len(data.classes), method_class(recipe.method).traits.columns, recipe.mixture)
     resumes = ranks.leader_decides(lambda: bool(Checkpoints(run.checkpoints, ranks).committed()), bool)
     own_model = None if module is None else OwnModel(module, len(data.classes), size)
     return Job(recipe, run, data, ranks, table, passes, live, started, resumes, own_model)

@@ -4,7 +4,9 @@ import logging
 import time
 from collections.abc import Callable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from winnow.data_pipelines.errors import WinnowError
@@ -16,6 +18,7 @@ from winnow.trainer.models.predictions import Predictions
 from winnow.trainer.runs.folder import EpochMetrics
 from winnow.trainer.runs.lease import confirm_lease
 from winnow.trainer.runtime.stopping import Stopped
+from winnow.trainer.samples.memorisation import accuracy_by_kind
 from winnow.trainer.telemetry.console import EpochBar, describe_epoch, describe_probe
 from winnow.trainer.telemetry.step_clock import StepClock
 from winnow.trainer.training.checkpoints import Checkpoints
@@ -59,8 +62,7 @@ class Trainer:
         try:
             while self.progress.epoch < self.epochs:
                 self.method.begin_epoch(self.progress.epoch)
-                self._train_epoch()
-                self._finish_epoch()
+                self._finish_epoch(self._train_epoch())
         except Stopped:
             self.checkpoint()
             raise
@@ -82,7 +84,8 @@ class Trainer:
         if probed and self.ranks.is_leader:
             log.info(describe_probe(probed.noise_rate, progress.probe_accuracy))
 
-    def _train_epoch(self) -> None:
+    def _train_epoch(self) -> NDArray[np.bool_]:
+        """Returns which samples the epoch drew."""
         progress, monitor, recipe = self.progress, self.monitor, self.recipe
         asked = time.perf_counter()
         self.clock.ask_for_data()
@@ -118,6 +121,7 @@ class Trainer:
             asked = time.perf_counter()
             self.clock.ask_for_data()
         bar.close()
+        return feed.drawn
 
     def _stop_if_needed(self, steps_an_epoch: int) -> None:
         progress = self.progress
@@ -133,21 +137,24 @@ class Trainer:
                 "Run the same command again to resume."
             )
 
-    def _finish_epoch(self) -> None:
+    def _finish_epoch(self, drawn: NDArray[np.bool_]) -> None:
         progress, network = self.progress, self.method.delivered
         splits, passes = self.job.data.splits, self.job.passes
         # Passes come first: they can be stopped, and until the table settles the epoch's end can be redone.
         self.engine.share_statistics()
-        val = passes.accuracy(network, splits["val"])
+        val = passes.accuracy(network, self.job.data.validation)
         is_best = val is not None and all(val >= (past.val_accuracy or 0) for past in progress.history)
-        is_due = (progress.epoch + 1) % self.recipe.test_every == 0 or progress.epoch + 1 == self.epochs
+        is_last = progress.epoch + 1 == self.epochs
+        is_due = (progress.epoch + 1) % self.recipe.test_every == 0 or is_last
         test = passes.predictions(network, splits["test"]) if is_due or is_best else None
         if test and (is_best or val is None):
             self._tested = {progress.epoch + 1: test}
         started = time.perf_counter()
         if self.recipe.scoring_pass:
-            self._score()
-        self.table.settle(self.ranks)
+            self._score(np.arange(len(self.table)))
+        elif is_last and self.recipe.data.balance_classes:  # so that every label has a loss and a verdict
+            self._score(np.flatnonzero(~drawn & ~self.table.seen.cpu().numpy()))
+        self.table.settle(self.ranks, torch.from_numpy(drawn).to(self.ranks.device))
         self.method.end_epoch(progress.epoch)
         posterior = (
             self.method.context.probed
@@ -165,13 +172,13 @@ class Trainer:
         progress.damaged_images, progress.step, progress.totals = progress.totals.damaged, 0, EpochTotals()
         self.checkpoint()
 
-    def _score(self) -> None:
-        """Replace the training pass's scores. The columns that the method recorded stay."""
-        self.table.forget_scores()
-        for images, _, logits in self.job.passes.outputs(
-            self.method.network, self.job.data.splits["train"], "scoring"
-        ):
-            self.table.record(images.rows, images.mask, logits)
+    def _score(self, rows: NDArray[np.int64]) -> None:
+        """In a pass of their own. The columns that the method recorded stay."""
+        samples, table_rows = self.job.data.train[rows], torch.from_numpy(rows).to(self.ranks.device)
+        self.table.forget_scores(table_rows)  # the training pass's, or those of a pass that was stopped
+        outputs = self.job.passes.outputs(self.method.network, samples, "scoring") if len(rows) else ()
+        for images, _, logits in outputs:
+            self.table.record(table_rows[images.rows], images.mask, logits)
 
     def _report_epoch(self, val: float | None, test: float | None) -> None:
         totals, live = self.progress.totals, self.live
@@ -187,6 +194,7 @@ class Trainer:
             val_accuracy=val,
             test_accuracy=test,
             skipped_steps=totals.skipped_steps,
+            train_accuracy=accuracy_by_kind(self.table, self.job.data.truth),
         )
         self.progress.history.append(metrics)
         self._publish_epoch()

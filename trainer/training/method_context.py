@@ -34,7 +34,7 @@ def method_context(job: Job, by_probe: Judgement | None) -> Context:
 
 def decode_trusted(job: Job, epoch: int, limit: int) -> tuple[Tensor, Tensor]:
     """An epoch's trusted images and labels, the same on every rank. Held whole, so no step waits for them."""
-    recipe, passes, trusted = job.recipe, job.passes, job.data.splits["trusted"]
+    recipe, passes, trusted = job.recipe, job.passes, job.data.trusted
     rng = keyed_rng("trusted", recipe.seed, epoch)
     samples = trusted[np.sort(rng.permutation(len(trusted))[:limit])]
     plan = sequential_plan(len(samples), min(passes.batch_size, len(samples)), 0, 1)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from winnow.data_pipelines.index import SPLITS
 from winnow.data_pipelines.sources.table import exact_path
@@ -24,7 +25,7 @@ log = logging.getLogger("winnow")
 
 def training_labels(labels: ReviewTable, corrections: Corrections) -> pa.Table:
     """A row for each training image of the data set. `label` is null where the image should be dropped."""
-    table = _table(labels, corrections).filter(labels.is_training).drop_columns("split")
+    table = _table(labels, corrections).filter(_packed_for_training(labels)).drop_columns("split")
     if not (dataset := labels.dataset):
         return table
     # Without a blank row, an image that this run's --labels dropped would return in the next.
@@ -44,7 +45,16 @@ def training_labels(labels: ReviewTable, corrections: Corrections) -> pa.Table:
 
 def evaluation_labels(labels: ReviewTable, corrections: Corrections) -> pa.Table:
     """The images of the other splits."""
-    return _table(labels, corrections).filter(~labels.is_training)
+    return _table(labels, corrections).filter(~_packed_for_training(labels))
+
+
+def _packed_for_training(labels: ReviewTable) -> NDArray[np.bool_]:
+    """Also the images that only this run moved to `val`."""
+    return (
+        np.isin(labels.sample_id, labels.dataset.samples("train").id)
+        if labels.dataset
+        else labels.is_training
+    )
 
 
 def _table(labels: ReviewTable, corrections: Corrections) -> pa.Table:

@@ -24,6 +24,8 @@ class SNSCLSettings(MethodSettings):
     """The width of queries and keys."""
     hidden_size: Count | None = None
     """The stochastic module's width. Null: 2,048 for ResNet-18, and as many weights for wider backbones."""
+    hidden_layers: Count = 1
+    """How many layers of that width it has."""
     key_momentum: Share = 0.999
     """How slowly the key encoder follows the trained one."""
     momentum_backbone: bool = False

@@ -24,18 +24,22 @@ def kl_to_unit_gaussian(mean: Tensor, log_variance: Tensor) -> Tensor:
 class StochasticModule(nn.Module):
     """Equation 6. It starts as the feature itself with a little noise."""
 
-    def __init__(self, feature_size: int, hidden_size: int) -> None:
+    def __init__(self, feature_size: int, hidden_size: int, hidden_layers: int = 1) -> None:
         super().__init__()
         self.hidden = nn.Linear(feature_size, hidden_size)
+        self.deeper = nn.ModuleList(nn.Linear(hidden_size, hidden_size) for _ in range(hidden_layers - 1))
         self.output = nn.Linear(hidden_size, 2 * feature_size)
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
 
     def state(self) -> dict[str, nn.Module]:
-        return {"hidden": self.hidden, "output": self.output}
+        return {"hidden": self.hidden, "deeper": self.deeper, "output": self.output}
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        shift, spread = self.output(self.hidden(features).relu()).float().chunk(2, dim=1)
+        hidden = self.hidden(features).relu()
+        for layer in self.deeper:
+            hidden = layer(hidden).relu()
+        shift, spread = self.output(hidden).float().chunk(2, dim=1)
         return features + shift, (spread + _INITIAL_LOG_VARIANCE).clamp(-10, 4)
 
 
@@ -46,7 +50,9 @@ class Embedder(nn.Module):
         super().__init__()
         hidden_size = settings.hidden_size or min(4 * feature_size, 2**20 // feature_size)
         is_stochastic = settings.augmentation == "stochastic"
-        self.stochastic = StochasticModule(feature_size, hidden_size) if is_stochastic else None
+        self.stochastic = (
+            StochasticModule(feature_size, hidden_size, settings.hidden_layers) if is_stochastic else None
+        )
         self.projector = nn.Linear(feature_size, settings.projection_size)
 
     def state(self) -> dict[str, Any]:
