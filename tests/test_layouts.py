@@ -401,6 +401,21 @@ REFUSED = {
         None,
     ),
     "xml beside": (FOLDERS | beside("{pet}/{n}.xml", "<name>owl</name>"), "0.xml seems to hold labels", None),
+    "numbered splits": (
+        images("{n}.jpg") | {"a.csv": lines("path,label,partition", "{n}.jpg,{pet},{c}")},
+        "--split-column 'partition'",
+        None,
+    ),
+    "a test column of 0 and 1": (
+        images("{n}.jpg") | {"a.csv": "path,label,test\n0.jpg,cat,0\n1.jpg,dog,0\n3.jpg,cat,1"},
+        "--split-column 'test'",
+        None,
+    ),
+    "a class's column named like a label": (
+        images("{n}.jpg") | {"a.csv": "path,target,walmart,aldi\n0.jpg,1,0,0\n1.jpg,0,1,0\n2.jpg,0,0,1"},
+        "'target' may be the label",
+        None,
+    ),
     "other split names": (
         images("{n}.jpg", BOTH)
         | {"a.csv": lines("path,label,phase", "{n}.jpg,{pet},{s}", BOTH).replace("test", "dev")},

@@ -22,7 +22,9 @@ _YES, _NO = r"^(true|yes|1([.,]0*)?(e\+?0+)?)$", r"^(false|no|0([.,]0*)?(e\+?0+)
 _MIN_IDS, _ID_SHARE = 8, 0.9
 _ROWS_SAMPLED = 20
 _CLASS_NUMBER = re.compile(r"(class|label|category)(id|idx|index|number)")
-_FLAG = re.compile(rf"is({'|'.join(SPLIT_NAMES)})(image|img|set)?")  # as in is_valid
+_FLAG = re.compile(
+    rf"(?:is|(?=test|val$))({'|'.join(SPLIT_NAMES)})(image|img|set)?"
+)  # as in is_valid, or test
 
 
 class Roles(NamedTuple):
@@ -161,6 +163,8 @@ class Header:
     def looks_like_splits(self, column: int) -> bool:
         if _FLAG.fullmatch(self._plain[column]):
             return self._is_binary(column) and len(self.sheet.counts(column)) > 1
+        if self._plain[column] == "partition" and len(self.sheet.counts(column)) in (2, 3):
+            return True  # often numbered
         cells = self.sheet.words(column)
         named = cells.filter(pc.match_substring_regex(cells, f"^{PLAIN_SPLIT}$"))
         splits = set(map(plain_split, named.unique().to_pylist()))
@@ -181,6 +185,11 @@ class Header:
             or [at for at in others if self._plain[at] not in ID_NAMES]
             or others
         )
+        if len(candidates) == 1 and self._is_one_of_class_columns(candidates[0], others):
+            raise self.error(
+                f"'{self.names[candidates[0]]}' may be the label, or one of the columns that mark the classes",
+                "If it is the label, choose it with --label-column. If it is a class, rename it.",
+            )
         if len(candidates) == 1:
             return candidates
         if marks := self.class_columns(candidates):
@@ -206,6 +215,10 @@ class Header:
                     "Correct that cell.",
                 )
         return binary
+
+    def _is_one_of_class_columns(self, column: int, others: list[int]) -> bool:
+        binary = list(filter(self._is_binary, others)) if len(others) > 2 and self._is_binary(column) else []
+        return len(binary) > 2 and bool((self._marks(binary).sum(axis=0) == 1).all())
 
     def _is_binary(self, column: int) -> bool:
         is_blank = self._matches(column, "^$")

@@ -48,7 +48,9 @@ def same_classes(features: Features, rows: Tensor, evidence: Evidence, count: in
         first, second = ((either & (labels == label)).nonzero()[:_MOST, 0] for label in pair)
         if (
             min(len(first), len(second)) >= _FEWEST
-            and not _are_separated(*(_preference(evidence.take(part), pair) for part in (first, second)))
+            and not _are_separated(
+                _preference(evidence.take(first), pair), _preference(evidence.take(second), pair)
+            )
             and _have_one_mean(read_rows(features, rows[first]), read_rows(features, rows[second]), dilution)
         ):
             alike.append(pair)
