@@ -187,7 +187,7 @@ class Header:
         )
         if len(candidates) == 1 and self._is_one_of_class_columns(candidates[0], others):
             raise self.error(
-                f"'{self.names[candidates[0]]}' may be the label, or one of the columns that mark the classes",
+                f"'{self.names[candidates[0]]}' may be the label, or one of several that mark classes",
                 "If it is the label, choose it with --label-column. If it is a class, rename it.",
             )
         if len(candidates) == 1:

@@ -1,7 +1,7 @@
 """Try this machine's driver, GPUs, decoder, compiler and NCCL, and say what to change.
 
 example:
-  winnow doctor
+  winnow doctor    # exits with 2 if a check fails
 """
 
 import argparse
