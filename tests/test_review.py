@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
@@ -53,7 +54,9 @@ def cards(review, **filters):
 
 def test_the_command_listens_on_loopback_without_torch_and_stops_on_ctrl_c(run):
     command = [sys.executable, "-m", "winnow", "review", str(run.path)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    # A shell's background job inherits an ignored SIGINT, which a terminal's command does not.
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as process:
         try:
             address = re.search(r"http://\S+", process.stdout.readline())[0]
             assert "16</em> of 40 labels look wrong" in fetch(address)
