@@ -86,7 +86,9 @@ def audit(
     """`winnow pack`, then `winnow audit`. It reuses the features of the images that it shares with `like`."""
     table = _write_table(bench, name, Labelled._fields, rows)
     images = sorted({row.path.parent for row in rows})
-    data = bench.winnow("pack", table, "--truth-column=truth", reads=images).path
+    # A path under test/ would otherwise put its image in that split.
+    no_splits = ["--split-column="] if any(folder.parent.name == "test" for folder in images) else []
+    data = bench.winnow("pack", table, "--truth-column=truth", *no_splits, reads=images).path
     settings = {**(settings or {}), **bench.size({}, TINY_MODEL), "metrics.port": None, **bench.settings}
     reused = ["--set", f"audit.features_from={like.path}"] if like else []
     return bench.winnow("audit", "--data", data, *set_flags(settings), *reused)

@@ -350,3 +350,29 @@ def test_a_batch_misfiled_into_a_small_class_is_found(own, misfiled):
     truth = np.r_[[0] * 190, [1] * own]
     labels = np.r_[[1] * misfiled, truth[misfiled:]]
     assert np.array_equal(verdicts_for(clusters(truth, 1.2, 128), labels).suggested, truth)
+
+
+def test_a_test_split_that_the_probe_partly_confuses_keeps_its_labels():
+    truth, sets = np.arange(1200) % 12, np.r_[[0] * 600, [1] * 600]
+    features, means = clusters(truth, 0.7, 128), clusters(np.arange(12), 0, 128)
+    drifted = (sets == 1) & (truth < 6)
+    features[drifted] += 0.48 * (means[truth + 6 * (truth < 6)] - means[truth])[drifted]
+    audit = audit_of(features, truth, sets)
+    assert (audit.posterior.loss[drifted] > np.log(2)).float().mean() > 0.15
+    assert (judge(audit.posterior, truth).verdict[600:] > 0).mean() < 0.01
+
+
+def test_trainings_evidence_is_judged_among_many_classes():
+    generator, truth = torch.Generator().manual_seed(0), torch.arange(2400) % 80
+    labels = torch.where(torch.arange(2400) % 7 < 3, torch.randint(80, (2400,), generator=generator), truth)
+    strength, lean = (2 + 3 * torch.rand(2400, 1, generator=generator) for _ in range(2))
+    logits = (1 + strength) * torch.eye(80)[truth] + 0.6 * lean * torch.eye(80)[labels]
+    table = SampleTable(labels, 80)
+    table.record(
+        torch.arange(2400),
+        torch.ones(2400, dtype=torch.bool),
+        logits + torch.randn(2400, 80, generator=generator),
+    )
+    table.settle(ONE_RANK)
+    verdicts = judge(audit_table(table, False, ONE_RANK).posterior, labels.numpy())
+    assert score_detection(verdicts, labels.numpy(), truth.numpy()).f1 > 0.8

@@ -1,5 +1,6 @@
 """The whole audit of a set of labels: rounds of the probe and the noise model, and findings about classes."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,8 @@ from winnow.trainer.telemetry.console import shown
 TRAINING, NOT_JUDGED = 0, -1
 
 _ROUNDS, _ROUNDS_IF_LARGE, _LARGE = 5, 3, 50_000  # the last rounds help only classes with few images
+# The probe cannot learn how another set's images differ, so its own confusions there would pass for pairs.
+_WHOLE_CLASSES_ONLY = {"pair_share": 0.9, "label_share": math.inf}
 
 
 class Samples(NamedTuple):
@@ -138,7 +141,10 @@ class _Judge:
         if weights.any():
             scale = measure_scale(evidence, self._teaching, len(self._sizes))
             known = None if samples.known is None else samples.known[members]
-            model = NoiseModel(evidence.take(members), scale, weights, self._sizes, self._constants, known)
+            constants = (
+                self._constants if number == TRAINING else self._constants._replace(**_WHOLE_CLASSES_ONLY)
+            )
+            model = NoiseModel(evidence.take(members), scale, weights, self._sizes, constants, known)
             posterior.probabilities[members], can_tell = model.fit(), scale.can_tell
             posterior.loss[members] = torch.where(weights > 0, model.losses(), torch.nan)
         # GPUs' sums differ in their last bits, and the ranks must go on alike.

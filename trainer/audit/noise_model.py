@@ -15,7 +15,7 @@ What the image shows:
 
 The first term of "none" is a group of foreign images, and the second a lone stray. Then its label:
 
-    P(l | y = c)    = (1 - rho) T[c, l] + rho softmax(min(a, s0 / 2) z + log pi)_l
+    P(l | y = c)    = (1 - rho) T[c, l] + rho softmax(min(a, s0 / 2, s) z + log pi)_l
     T[c, l]         = C[c, l] + (1 - sum of C[c]) ((1 - epsilon) [l = c] + epsilon pi_l)
     P(l | y = none) = pi_l
 
@@ -139,11 +139,9 @@ class NoiseModel:
         is_given = torch.arange(classes.shape[1], device=rows.device) == GIVEN
         transition = self._pairs[rows] + (1 - self._paired[classes]) * ((1 - epsilon) * is_given + slip)
 
+        slope = at.sharpness.exp().clamp(max=self._slope)  # a guess is never surer than the truth
         guess = (
-            rho
-            * self._softmax(self._slope * self._scores[rows, :NONE].double() + self._log_shares(classes))[
-                :, :1
-            ]
+            rho * self._softmax(slope * self._scores[rows, :NONE].double() + self._log_shares(classes))[:, :1]
         )
         not_guessed = (1 - rho) * transition
         likelihoods = torch.cat([not_guessed + guess, (1 - rho) * slip + guess, label_share], dim=1)

@@ -17,14 +17,14 @@ def evidence_of(table: SampleTable, flattens_strays: bool, is_trained_on: bool =
     # A flat prediction has its mean for its best score. That is a sign only if the method teaches it.
     no_class = (given + rivals.sum(dim=1) + others * rest) / count if flattens_strays else rest - 100
     if is_trained_on:
-        given = _without_lean(given, rivals, table)
+        given = _without_lean(given, rivals, rest, table)
     return Evidence(classes, torch.column_stack([given, rivals, rest, no_class]), torch.ones_like(given))
 
 
-def _without_lean(given: Tensor, rivals: Tensor, table: SampleTable) -> Tensor:
+def _without_lean(given: Tensor, rivals: Tensor, rest: Tensor, table: SampleTable) -> Tensor:
     """The given labels' scores, less what memorising has added to them.
 
-    As many labels lose to a rival as the loss mixture doubts, and by as much as a wrong class usually does.
+    As many labels lose to a rival as the loss mixture doubts, and most of them by as much as any other class.
     """
     doubted = int((reliability(table.mean_loss, table.labels.long(), table.class_count) < 0.5).sum())
     if not doubted:
@@ -33,5 +33,5 @@ def _without_lean(given: Tensor, rivals: Tensor, table: SampleTable) -> Tensor:
     margins = given - best
     margins -= margins[table.seen].kthvalue(doubted).values.relu()
     losing = table.seen & (margins <= 0)
-    stretch = (best - rivals.amin(dim=1))[losing].median() / (-margins[losing].median()).clamp(min=1e-3)
+    stretch = 2 * (best - rest)[losing].median() / (-margins[losing].median()).clamp(min=1e-3)
     return best + torch.where(losing, margins * stretch.clamp(min=1), margins)
