@@ -12,8 +12,8 @@ class Constants(NamedTuple):
     """Two classes are a confused pair if at least this share of one has the other's label."""
     look_alike_share: float = 0.04
     """A pair must also make up this share of its label, since a large class always has a few look-alikes."""
-    label_share: float = 0.4
-    """This share of a label is always enough, however large the class that the images come from."""
+    label_share: float = 0.25
+    """This share of a label is enough, if it is five images or more, however large the other class."""
     unseen_variety: float = 1.0
     """Kappa: a class of n labels has kappa / n^2 images that look like none of its others."""
     stray_spread: float = 0.2

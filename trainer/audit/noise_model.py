@@ -199,7 +199,7 @@ class NoiseModel:
         of_class = totals(classes, weighted, count)[classes]
         of_label, constants = self._sizes[classes[:, :1]], self._constants
         needed = (constants.pair_share * of_class).clamp(
-            constants.look_alike_share * of_label, constants.label_share * of_label
+            constants.look_alike_share * of_label, (constants.label_share * of_label).clamp(min=4.5)
         )
         is_pair = of_pair > needed.clamp(min=2.5)
         is_pair[:, GIVEN] = False
