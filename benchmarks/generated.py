@@ -25,6 +25,7 @@ STORED_SIZES = [(341, 256), (256, 341), (256, 256), (384, 256)]  # as `pack` sto
 _DISTINCT, _CLASSES = 24, 10
 
 _Sizes = Sequence[tuple[int, int]]
+AS_CLASSES = "--labels-from=folders"  # or `pack` would refuse folders that hold copies of each other
 
 
 def class_folders(bench: Bench, count: int, sizes: _Sizes = STORED_SIZES) -> Path:
@@ -32,7 +33,7 @@ def class_folders(bench: Bench, count: int, sizes: _Sizes = STORED_SIZES) -> Pat
 
 
 def packed(bench: Bench, count: int) -> Path:
-    return bench.winnow("pack", class_folders(bench, count)).path
+    return bench.winnow("pack", class_folders(bench, count), AS_CLASSES).path
 
 
 def _draw(out: Path, sizes: _Sizes) -> None:

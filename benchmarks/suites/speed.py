@@ -116,7 +116,7 @@ def pack(bench: Bench) -> Table:
         stock: list[Finished] = []
         for _ in range(bench.repeats):
             with bench.scratch() as out:
-                ours.append(run_winnow("pack", source, "--out", out / "ours"))
+                ours.append(run_winnow("pack", source, generated.AS_CLASSES, "--out", out / "ours"))
                 stock.append(run_stock("pack", source, "--out", out / "stock"))
         seconds = [median_and_range([start.seconds for start in starts]) for starts in (ours, stock)]
         peak = max(start.peak_megabytes for start in ours)
