@@ -67,6 +67,8 @@ class DataSettings(Section):
     """The source's column or JSON field that holds the label (`--label-column`)."""
     split_column: str | None = None
     """Its column that holds the split; blank for none (`--split-column`)."""
+    group_column: str | None = None
+    """Its column of patients or photographers, whose images are held out together (`--group-column`)."""
     labels_from: LabelsFrom | None = None
     """Where a folder's labels are (`--labels-from`)."""
     allow_losses: bool = False

@@ -12,6 +12,7 @@ from winnow.trainer.audit.class_means import Nearness, nearness
 from winnow.trainer.audit.constants import DEFAULTS, Constants
 from winnow.trainer.audit.evidence import CANDIDATES, GIVEN, REST, Evidence, measure_scale, totals
 from winnow.trainer.audit.features import Features
+from winnow.trainer.audit.folds import deal_folds
 from winnow.trainer.audit.noise_model import NoiseModel
 from winnow.trainer.audit.probe import CORRECTED_PENALTY, Probe, kernel_features
 from winnow.trainer.audit.soft_labels import SoftLabels
@@ -35,6 +36,7 @@ class Samples(NamedTuple):
     sets: Tensor  # TRAINING, NOT_JUDGED, or a higher number for a set that is judged but not learnt
     groups: Tensor  # copies share a number
     known: Tensor | None = None  # the true class where a person has said it, and else -1
+    together: Tensor | None = None  # wider groups to hold out whole, such as patients; copies share one
 
     def renamed(self, names: Tensor) -> "Samples":
         """With each class replaced by its entry in `names`."""
@@ -69,8 +71,11 @@ def audit_features(
         return beliefs.pooled(groups, shares, count + 1)
 
     with lifted:
-        probe, given = Probe(lifted, basis, groups, fitted, ranks, constants), pooled(_as_given(samples))
-        penalty, near = probe.best_penalty(given, count), nearness(features, groups, given, count, ranks)
+        given, together = pooled(_as_given(samples)), samples.together
+        near = nearness(features, groups, given, count, ranks)
+        folds = None if together is None else deal_folds(together, groups, labels, fitted, near.nearest)
+        probe = Probe(lifted, basis, groups, fitted, ranks, constants, folds)
+        penalty = probe.best_penalty(given, count)
         first = Evidence(*probe.scores(given, labels, count, penalty), near.to_nearest)
         names = ranks.broadcast(same_classes(features, rows[fitted], first.take(fitted), count))
         if len(names.unique()) < count:

@@ -14,6 +14,7 @@ from torch import Tensor
 from winnow.data_pipelines.randomness import keyed_rng
 from winnow.trainer.audit.constants import Constants
 from winnow.trainer.audit.features import Features, own_chunks, read_rows
+from winnow.trainer.audit.folds import FoldedRidge
 from winnow.trainer.audit.ridge import Moments, Ridge
 from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.models.feature_file import FeatureFile
@@ -59,10 +60,12 @@ class Probe:
         fitted: Tensor,
         ranks: Ranks,
         constants: Constants,
+        folds: Tensor | None = None,
     ) -> None:
         self._stretch = constants.small_class_stretch
         self._groups, self._fitted, self._ranks = groups, fitted, ranks
-        self._ridge = Ridge(lifted, fitted, torch.tensor(_PENALTIES, device=ranks.device), ranks, basis)
+        fit = (lifted, fitted, torch.tensor(_PENALTIES, device=ranks.device), ranks, basis)
+        self._ridge = Ridge(*fit) if folds is None else FoldedRidge(*fit, folds)
 
     def best_penalty(self, targets: SoftLabels, count: int) -> int:
         """The one whose held-out scores correlate best with `targets`."""

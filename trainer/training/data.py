@@ -33,6 +33,7 @@ from winnow.data_pipelines.storage import exists, is_local, locate
 from winnow.trainer.config import SOURCE_OPTIONS, DataSettings, Recipe
 from winnow.trainer.methods import trusted_per_class
 from winnow.trainer.runs.folder import RunFolder
+from winnow.trainer.training.groups import sample_groups
 from winnow.trainer.training.hold_outs import lent_by_val, with_val_from_train
 from winnow.trainer.training.relabelling import inject_noise, relabel, without_class
 
@@ -46,6 +47,8 @@ class RunData:
     unlabelled: Samples  # training images without a label; not in `splits`
     unlabelled_name: str | None
     lent: NDArray[np.bool_]  # the images of `val` that stand in for a trusted split
+    group_column: str | None
+    groups_by_id: NDArray[np.int64]
 
     @property
     def train(self) -> Samples:
@@ -71,6 +74,11 @@ class RunData:
         sizes = [len(self.train) + len(self.unlabelled), *(len(self.splits[split]) for split in SPLITS[1:])]
         return np.repeat(np.arange(len(SPLITS)), sizes)
 
+    @property
+    def groups(self) -> NDArray[np.int64]:
+        """For `everything`: a number that the images of one group share. Any other image has its own."""
+        return self.groups_by_id[self.everything.id]
+
     def named(self, labels: NDArray[np.integer]) -> pa.Array:
         return pa.array([self.unlabelled_name, *self.classes], pa.string()).take(labels + 1)
 
@@ -79,6 +87,8 @@ class RunData:
         digest = xxh3_128(self.dataset.manifest.fingerprint.encode())
         digest.update(self.train.id.tobytes())
         digest.update(self.train.label.tobytes())
+        if self.group_column:
+            digest.update(self.groups_by_id.tobytes())
         return digest.hexdigest()
 
 
@@ -142,8 +152,10 @@ def load_data(dataset: Dataset, recipe: Recipe) -> RunData:
         unlabelled_name, classes, splits = without_class(recipe.data.unlabelled, dataset.manifest, splits)
     unlabelled = splits["train"][splits["train"].label == UNLABELLED]
     splits = {split: samples[samples.label != UNLABELLED] for split, samples in splits.items()}
+    group_column = recipe.data.group_column
+    groups = sample_groups(dataset, group_column)
     if recipe.data.val_share:
-        splits = with_val_from_train(splits, recipe.data.val_share, recipe.seed)
+        splits = with_val_from_train(splits, groups, recipe.data.val_share, recipe.seed)
     if recipe.noise.kind != "none":
         classes, splits = inject_noise(classes, splits, recipe.noise, recipe.seed)
     if len(classes) < 2 or len(splits["train"]) < 2:
@@ -154,8 +166,9 @@ def load_data(dataset: Dataset, recipe: Recipe) -> RunData:
         split: replace(samples, truth=np.broadcast_to(np.int32(TRUTH_UNKNOWN), len(samples)))
         for split, samples in splits.items()
     }
-    lent = lent_by_val(splits["val"], 0 if len(splits["trusted"]) else trusted_per_class(recipe), recipe.seed)
-    return RunData(dataset, classes, blind, splits["train"].truth, unlabelled, unlabelled_name, lent)
+    to_lend = 0 if len(splits["trusted"]) else trusted_per_class(recipe)
+    lent, truth = lent_by_val(splits["val"], groups, to_lend, recipe.seed), splits["train"].truth
+    return RunData(dataset, classes, blind, truth, unlabelled, unlabelled_name, lent, group_column, groups)
 
 
 def open_or_pack(recipe: Recipe, run: RunFolder, held_data: Data = None) -> Dataset:

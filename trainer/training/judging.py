@@ -15,6 +15,7 @@ from winnow.trainer.methods.base import Method
 from winnow.trainer.samples.table import SampleTable
 from winnow.trainer.training.data import check_damage
 from winnow.trainer.training.feature_pass import image_features
+from winnow.trainer.training.groups import joined_groups
 from winnow.trainer.training.job import Job
 from winnow.trainer.training.results import Findings, Judgement, mapped_rows
 
@@ -41,10 +42,14 @@ def judge_by_probe(job: Job) -> Judgement:
     present = torch.from_numpy(found.present).to(ranks.device)
     groups = copy_groups(found.features, present.nonzero()[:, 0], ranks, found.thumbnails, found.digests)
     job.live.note_progress()
-    audit = audit_features(found.features, _samples(job, present, groups), len(data.classes), ranks)
+    copies, samples = groups.cpu().numpy(), _samples(job, present, groups)
+    together = joined_groups(copies, data.groups)
+    if data.group_column:
+        samples = samples._replace(together=torch.from_numpy(together).to(ranks.device))
+    audit = audit_features(found.features, samples, len(data.classes), ranks)
     job.live.note_progress()
     mapped = torch.from_numpy(found.features[mapped_rows(len(data.train))])
-    return Judgement(audit, "probe", groups.cpu().numpy(), mapped, damaged)
+    return Judgement(audit, "probe", copies, together, mapped, damaged)
 
 
 def judge_by_training(job: Job, method: Method, by_probe: Judgement | None) -> Judgement:
@@ -57,7 +62,8 @@ def judge_by_training(job: Job, method: Method, by_probe: Judgement | None) -> J
     )
     samples = _samples(job, seen, torch.arange(len(seen), device=seen.device))
     groups = by_probe.groups if by_probe else np.unique(job.data.everything.digest, return_inverse=True)[1]
-    return Judgement(audit_evidence(evidence, samples, len(job.data.classes), job.ranks), "training", groups)
+    audit = audit_evidence(evidence, samples, len(job.data.classes), job.ranks)
+    return Judgement(audit, "training", groups, joined_groups(groups, job.data.groups))
 
 
 def _score_other_images(job: Job, method: Method) -> SampleTable:

@@ -38,6 +38,7 @@ class Judgement:
     audit: Audit
     evidence: Literal["probe", "training"]
     groups: NDArray[np.int64]  # copies share a number
+    held_together: NDArray[np.int64]  # those, joined with `RunData.groups`: what a hold-out keeps whole
     mapped_features: Tensor = field(default_factory=lambda: torch.empty(0))  # the probe's, of `mapped_rows`
     damaged_images: int = 0
 
