@@ -9,12 +9,12 @@ RUN apt-get update \
 
 ARG EXTRAS=cloud,dali-cuda13
 WORKDIR /opt/winnow
-COPY pyproject.toml README.md ./
+COPY pyproject.toml README.md image-constraints.txt ./
 COPY data_pipelines data_pipelines
 COPY trainer trainer
 COPY winnow winnow
 COPY launch launch
-RUN pip install --no-cache-dir ".[${EXTRAS}]"
+RUN pip install --no-cache-dir --constraint image-constraints.txt ".[${EXTRAS}]"
 
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # GKE mounts the driver here, and does not tell the dynamic linker.

@@ -3,9 +3,12 @@
 import json
 import re
 import tomllib
+from itertools import chain
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.cluster import command_line
 from tests.tiny import ROOT
@@ -231,4 +234,17 @@ def test_the_dockerfile_agrees_with_the_project_and_the_manifests():
     assert {"winnow", "trainer", "data_pipelines", project["readme"]} < set(copied)
     assert set(re.search(r"EXTRAS=(\S+)", dockerfile)[1].split(",")) < set(project["optional-dependencies"])
     assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in dockerfile
+
+
+def test_the_images_lock_holds_a_fitting_version_of_each_dependency_and_no_address():
+    dockerfile, lock = (ROOT / "Dockerfile").read_text(), (ROOT / "image-constraints.txt").read_text()
+    assert "--constraint image-constraints.txt" in dockerfile
+    locked = dict(line.split("==") for line in lock.splitlines() if not line.startswith("#"))
+    assert "://" not in lock
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = re.search(r"EXTRAS=(\S+)", dockerfile)[1].split(",")
+    needed = chain(project["dependencies"], *(project["optional-dependencies"][extra] for extra in extras))
+    for requirement in map(Requirement, needed):
+        version = locked.get(canonicalize_name(requirement.name))
+        assert version and version in requirement.specifier, f"Run make lock, for {requirement}."
     assert f"USER {USER_ID}:{USER_ID}" in dockerfile
