@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
-# DALI exists only for Linux. Elsewhere, torchvision decodes.
+# DALI exists only for Linux. Elsewhere, Pillow decodes.
 EXTRAS := dev,onnx,cloud$(if $(filter Linux,$(shell uname -s)),$(shell echo ,dali-cuda13))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo test test-install test-gpu lint docs
+.PHONY: setup demo test test-install test-oldest test-gpu lint docs lock
 
 setup: $(READY)
 
@@ -24,6 +24,10 @@ test: $(READY)
 test-install: $(READY)
 	$(BIN)/pytest -m install
 
+# Needs micromamba, for the Pythons.
+test-oldest: $(READY)
+	bash .ci/train-on-oldest
+
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks speed.training
@@ -37,3 +41,9 @@ lint: $(READY)
 docs: $(READY)
 	$(BIN)/python -m winnow.trainer.recipes.reference > docs/settings.md
 	$(BIN)/python -m winnow.trainer.cli.k8s_examples k8s
+
+# Keeps the versions that are locked already. Delete the file first to move to the newest.
+lock: $(READY)
+	$(BIN)/uv pip compile pyproject.toml --extra cloud --extra dali-cuda13 --python-version 3.11 \
+		--python-platform x86_64-manylinux_2_36 --no-annotate --custom-compile-command 'make lock' \
+		--quiet --output-file image-constraints.txt

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from winnow.data_pipelines.index import INDEX_FILE, MANIFEST_FILE
 
 _LIBRARIES = re.compile(
-    r"torch|torchvision|timm|deepspeed|numpy|scipy|scikit-learn|pillow|pyarrow|cleanlab|nvidia-dali.*|cuml.*",
+    r"torch|torchcodec|torchvision|timm|deepspeed|numpy|scipy|scikit-learn|pillow|pyarrow|cleanlab|nvidia-dali.*|cuml.*",
     re.IGNORECASE,
 )
 

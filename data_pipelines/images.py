@@ -237,7 +237,7 @@ def _encode(pixels: Image.Image, is_photograph: bool) -> bytes:
 
 
 def _is_portable(image: Image.Image, content: bytes, jpeg_only: bool) -> bool:
-    """Whether DALI and torchvision, on a CPU or a GPU, all show these bytes as Pillow does."""
+    """Whether DALI and TorchCodec, on a CPU or a GPU, all show these bytes as Pillow does."""
     if image.mode != "RGB" or image.has_transparency_data or getattr(image, "is_animated", False):
         return False
     if _orientation(image) != 1 or _colour_transform(image) is not None:

@@ -1,4 +1,4 @@
-"""Pillow forgives faults in a JPEG's structure that stop DALI or torchvision. This finds them."""
+"""Pillow forgives faults in a JPEG's structure that stop DALI or TorchCodec. This finds them."""
 
 import re
 

@@ -45,7 +45,7 @@ FULL_CASES = [case for case in CASES if case not in NAMES]  # SNSCL runs all of 
 SETTINGS = TINY | {
     "model.name": "one_layer_cnn",
     "data.image_size": 16,
-    "data.decoder": "torchvision",
+    "data.decoder": "pillow",
     "runtime.precision": "fp32",
     "optimizer.lr": 0.05,
     "test_every": 99,

@@ -51,9 +51,7 @@ def test_each_broken_part_gets_its_cause_and_its_remedy(checks, tmp_path, monkey
     failed = {name: check for name, check in checks().items() if not check.passed}
     assert set(failed) == {"driver", "decoder", "training"}
     assert "version mismatch" in failed["driver"].found
-    assert (
-        "wrong pixels" in failed["decoder"].found and "data.decoder=torchvision" in failed["decoder"].advice
-    )
+    assert "wrong pixels" in failed["decoder"].found and "data.decoder=pillow" in failed["decoder"].advice
     assert "ZeroDivisionError" in failed["training"].found
 
 

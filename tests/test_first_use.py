@@ -11,7 +11,7 @@ from PIL import Image
 
 from tests.tiny import ONE_RANK, TINY
 from winnow import WinnowError, pack, predict, train
-from winnow.data_pipelines.loading.decoders.torchvision import TorchvisionDecoder
+from winnow.data_pipelines.loading.decoders.pillow import PillowDecoder
 from winnow.data_pipelines.tables import escape_cell, unescape_cell
 
 QUICK = TINY | {"epochs": 1, "warmup_epochs": 0}
@@ -34,7 +34,7 @@ def test_a_dataset_json_of_ones_own_and_huge_photographs_are_no_obstacle(
 
     sides = []
 
-    class Watched(TorchvisionDecoder):
+    class Watched(PillowDecoder):
         def __call__(self, images, boxes, size):
             sides.append(boxes[..., 2].max())
             return super().__call__(images, boxes, size)

@@ -20,9 +20,9 @@ pytestmark = [
 LEARNS = TINY | {"epochs": 8, "warmup_epochs": 2}
 
 
-@pytest.mark.parametrize("name", ["dali", "torchvision"])
+@pytest.mark.parametrize("name", ["dali", "torchcodec"])
 def test_gpu_decoders_show_what_pillow_shows(name):
-    library("nvidia.dali" if name == "dali" else "torchvision")
+    library("nvidia.dali" if name == "dali" else "torchcodec")
     images, boxes = smooth_photographs()
     decoded = make_decoder(name, torch.device("cuda", 0), 2)(images, boxes, 48)
     assert decoded.is_cuda

@@ -169,12 +169,9 @@ def test_unusable_bytes_give_their_reason(content, reason, short_side):
         prepare_image(content, short_side)
 
 
-def decode_with_torchvision(contents):
-    import torch
-    from torchvision.io import decode_image
-
-    encoded = (torch.frombuffer(bytearray(content), dtype=torch.uint8) for content in contents)
-    return [decode_image(data).permute(1, 2, 0).numpy() for data in encoded]
+def decode_with_torchcodec(contents):
+    decode = library("torchcodec.decoders").decode_image
+    return [decode(content).permute(1, 2, 0).numpy() for content in contents]
 
 
 def decode_with_dali(contents):
@@ -186,7 +183,7 @@ def decode_with_dali(contents):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("decode", [decode_with_torchvision, decode_with_dali])
+@pytest.mark.parametrize("decode", [decode_with_torchcodec, decode_with_dali])
 def test_both_decoders_show_what_pillow_does(decode):
     prepared = [
         prepare_image(content, 0, jpeg_only=only) for content, _ in KINDS.values() for only in (True, False)
@@ -197,7 +194,7 @@ def test_both_decoders_show_what_pillow_does(decode):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("decode", [decode_with_torchvision, decode_with_dali])
+@pytest.mark.parametrize("decode", [decode_with_torchcodec, decode_with_dali])
 def test_damaged_files_that_are_accepted_decode_everywhere(decode):
     random = np.random.default_rng(0)
     accepted = []

@@ -36,7 +36,7 @@ def test_a_fresh_install_runs_the_main_job(source, shapes_folder, tmp_path):
         run(tmp_path / "env/bin/python", "-c", "import winnow; winnow.train")
         recipe = ["--config", "fine_grained_snscl.json", *flags(TINY)]
         trained = run(winnow, "train", "--data", shapes_folder, "--out", "run", *recipe)
-        assert "torchvision decoder" in trained.stdout and "Test accuracy" in trained.stdout
+        assert "pillow decoder" in trained.stdout and "Test accuracy" in trained.stdout
         assert "deepspeed" not in (trained.stdout + trained.stderr).lower()
         assert "Warning" not in trained.stderr
         assert "<script" in (tmp_path / "run/report.html").read_text()

@@ -1,11 +1,11 @@
 import io
 import shutil
+import sys
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torchvision.io import decode_image
 
 from tests.servers import library
 from tests.tiny import CPU, crops_by_pillow, smooth_photographs
@@ -13,7 +13,7 @@ from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.index import Dataset
 from winnow.data_pipelines.loading.augment import STRONG_DRAWS, strong_augment
 from winnow.data_pipelines.loading.decoders import make_decoder
-from winnow.data_pipelines.loading.decoders import torchvision as torchvision_decoder
+from winnow.data_pipelines.loading.decoders import torchcodec as torchcodec_decoder
 from winnow.data_pipelines.loading.loader import Loader
 from winnow.data_pipelines.loading.order import shuffled_plan
 from winnow.data_pipelines.loading.reader import ShardReader
@@ -21,21 +21,31 @@ from winnow.data_pipelines.loading.views import CENTRAL, Framing
 from winnow.data_pipelines.randomness import keyed_rng
 
 
-@pytest.mark.parametrize("name", ["dali", "torchvision"])
+@pytest.mark.parametrize("name", ["dali", "torchcodec", "pillow"])
 @pytest.mark.parametrize("size", [48, 160])
 def test_decoders_show_what_pillow_shows(name, size):
-    library("nvidia.dali" if name == "dali" else "torchvision")
+    library({"dali": "nvidia.dali", "torchcodec": "torchcodec", "pillow": "PIL"}[name])
     images, boxes = smooth_photographs()
     decoded = make_decoder(name, CPU, 2)(images, boxes, size)
     assert (decoded.float() - crops_by_pillow(images, boxes, size)).abs().mean(dim=(2, 3, 4)).max() < 1
 
 
-@pytest.mark.parametrize("canvas_pixels", [2**27, 1])
-def test_the_batched_crop_for_gpus_shows_what_pillow_shows(monkeypatch, canvas_pixels):
-    monkeypatch.setattr(torchvision_decoder, "_CANVAS_PIXELS", canvas_pixels)
+def test_a_gpu_decodes_with_torchcodec_unless_it_was_built_for_another_torch(monkeypatch, caplog):
+    library("torchcodec")
+    monkeypatch.setattr("winnow.data_pipelines.loading.decoders.find_spec", lambda _: None)  # no DALI
+    gpu = torch.device("cuda", 0)
+    assert [make_decoder(None, device, 1).name for device in (gpu, CPU)] == ["torchcodec", "pillow"]
+    monkeypatch.setitem(sys.modules, "torchcodec.decoders", None)
+    assert make_decoder(None, gpu, 1).name == "pillow"
+    assert "Decoding on the CPU" in caplog.text
+    with pytest.raises(WinnowError, match="the package index that torch came from"):
+        make_decoder("torchcodec", gpu, 1)
+
+
+def test_a_batched_crop_that_is_split_shows_what_pillow_shows(monkeypatch):
+    monkeypatch.setattr(torchcodec_decoder, "_CANVAS_PIXELS", 1)
     images, boxes = smooth_photographs()
-    decoded = [decode_image(torch.frombuffer(image, dtype=torch.uint8)) for image in images]
-    cropped = torchvision_decoder.crop_together(decoded, torch.from_numpy(boxes), 48)
+    cropped = make_decoder("torchcodec", CPU, 1)(images, boxes, 48)
     assert (cropped.float() - crops_by_pillow(images, boxes, 48)).abs().mean(dim=(2, 3, 4)).max() < 1
 
 
@@ -86,7 +96,7 @@ def test_a_shard_that_no_longer_matches_is_refused_by_name(shapes, tmp_path, cha
         ShardReader(dataset).check_shards(dataset.samples())
 
 
-@pytest.mark.parametrize("name", ["dali", "torchvision", "batched"])
+@pytest.mark.parametrize("name", ["dali", "torchcodec", "pillow", "batched"])
 @pytest.mark.parametrize("size", [24, 168])
 def test_bicubic_crops_show_what_pillow_shows(name, size):
     encoded = io.BytesIO()
@@ -96,7 +106,7 @@ def test_bicubic_crops_show_what_pillow_shows(name, size):
     images, boxes = [encoded.getbuffer()], np.array([[[0, 0, 32, 0]]], dtype=np.int32)
     if name == "batched":
         pixels = torch.tensor(np.asarray(Image.open(encoded))).permute(2, 0, 1)
-        crops = torchvision_decoder.crop_together([pixels], torch.from_numpy(boxes), size, True)
+        crops = torchcodec_decoder.crop_together([pixels], torch.from_numpy(boxes), size, True)
     else:
         crops = make_decoder(name, CPU, 1)(images, boxes, size, True)
     bilinear, bicubic = (

@@ -12,7 +12,7 @@ from tests.method_runs import FULL_CASES, SETTINGS, train_case
 from tests.pretend_device import DEVICE, is_on_device, pretend_device
 from tests.processes import STEP, Before, Raise
 from tests.tiny import with_weights, write_shapes
-from winnow.data_pipelines.loading.decoders.torchvision import crop_together
+from winnow.data_pipelines.loading.decoders.torchcodec import crop_together
 from winnow.trainer.methods.base import CrossEntropy
 from winnow.trainer.runs.folder import RunFolder
 from winnow.trainer.runtime.ranks import Ranks

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from winnow.data_pipelines.loading.noise import NoiseKind
 from winnow.data_pipelines.sources.base import LabelsFrom
@@ -93,12 +93,17 @@ class DataSettings(Section):
     """An epoch draws equally often from each given label, and keeps its length."""
     val_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Move this share of each class's training images to `val`, before any noise is injected."""
-    decoder: Literal["dali", "torchvision"] | None = None
-    """Null: DALI where it is installed."""
+    decoder: Literal["dali", "torchcodec", "pillow"] | None = None
+    """Null: DALI where it is installed; else TorchCodec on a GPU, and Pillow on a CPU."""
     workers: Count | None = None
     """Decoding threads for each rank. Null: the rank's share of the cores, and on a GPU at most 8."""
     max_damaged_share: Share = 0.01
     """The run stops when more of an epoch's images than this (and more than one) are damaged."""
+
+    @field_validator("decoder", mode="before")
+    @classmethod
+    def _read_the_name_of_0_1_0(cls, name: Any) -> Any:
+        return "pillow" if name == "torchvision" else name
 
 
 class NoiseSettings(Section):

@@ -66,7 +66,7 @@ def doctor() -> list[Check]:
         "cores": (_cores, ""),
         "decoder": (
             lambda: _decoder(ranks),
-            f"Run pip install {EXTRA_PACKAGES[dali_extra()]}, or train with --set data.decoder=torchvision.",
+            f"Run pip install {EXTRA_PACKAGES[dali_extra()]}, or train with --set data.decoder=pillow.",
         ),
         "precision": (lambda: _precision(ranks), "Train with --set runtime.precision=fp32."),
         "compiler": (

@@ -1,5 +1,6 @@
 """Encoded images and crop boxes in, a uint8 batch on the device out."""
 
+import logging
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Literal, Protocol
@@ -8,9 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from winnow.data_pipelines.errors import import_extra
+from winnow.data_pipelines.errors import WinnowError, import_extra
 
-DecoderName = Literal["dali", "torchvision"]
+log = logging.getLogger("winnow")
+
+DecoderName = Literal["dali", "torchcodec", "pillow"]
 
 
 class Decoder(Protocol):
@@ -28,12 +31,20 @@ def dali_extra() -> str:
 
 
 def make_decoder(name: DecoderName | None, device: torch.device, threads: int) -> Decoder:
-    """The named decoder; with no name, DALI where it is installed."""
+    """The named decoder; with no name, the fastest that this installation has for the device."""
     if name == "dali" or (name is None and find_spec("nvidia") and find_spec("nvidia.dali")):
         import_extra("nvidia.dali", dali_extra())
         from winnow.data_pipelines.loading.decoders.dali import DaliDecoder
 
         return DaliDecoder(device, threads)
-    from winnow.data_pipelines.loading.decoders.torchvision import TorchvisionDecoder
+    from winnow.data_pipelines.loading.decoders.pillow import PillowDecoder
+    from winnow.data_pipelines.loading.decoders.torchcodec import TorchCodecDecoder
 
-    return TorchvisionDecoder(device, threads)
+    if name == "torchcodec":
+        return TorchCodecDecoder(device, threads)
+    if name is None and device.type == "cuda":
+        try:
+            return TorchCodecDecoder(device, threads)
+        except WinnowError as error:
+            log.warning("Decoding on the CPU, which may keep the GPU waiting. %s", error)
+    return PillowDecoder(device, threads)

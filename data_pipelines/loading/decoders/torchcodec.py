@@ -1,54 +1,43 @@
-"""Decoding by torchvision, for machines without DALI."""
+"""Decoding by TorchCodec, which is nvJPEG on a GPU, for machines without DALI. It has run only on CPUs."""
 
-import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
-from torchvision.io import ImageReadMode, decode_image, decode_jpeg
 
+from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.loading.decoders import DecoderName
+from winnow.data_pipelines.loading.decoders.pillow import PillowDecoder
 
 _JPEG_MAGIC = b"\xff\xd8"
 _CANVAS_PIXELS = 2**27
 
-# The bytes are only read, and the torchvision version is capped before these decoders go.
-warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
-warnings.filterwarnings("ignore", ".*TorchCodec")
 
-
-class TorchvisionDecoder:
-    name: DecoderName = "torchvision"
+class TorchCodecDecoder:
+    name: DecoderName = "torchcodec"
 
     def __init__(self, device: torch.device, threads: int) -> None:
+        try:
+            from torchcodec.decoders import decode_jpeg
+        except (ImportError, OSError, RuntimeError) as error:  # each build links one version of CUDA
+            raise WinnowError(
+                f"TorchCodec does not load beside torch {torch.__version__} ({error}). "
+                "Install it from the package index that torch came from."
+            ) from error
+        self._decode_jpeg = decode_jpeg
         self._device = device
-        self._pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+        self._other_formats = PillowDecoder(device, threads)
 
     def __call__(
         self, images: Sequence[memoryview], boxes: NDArray[np.int32], size: int, bicubic: bool = False
     ) -> Tensor:
-        encoded = [torch.frombuffer(image, dtype=torch.uint8) for image in images]
-        if self._device.type == "cuda" and all(image[:2] == _JPEG_MAGIC for image in images):
-            decoded = decode_jpeg(encoded, ImageReadMode.RGB, self._device)
-            return crop_together(decoded, torch.from_numpy(boxes).to(self._device), size, bicubic)
-
-        batch = torch.empty(len(boxes), len(images), size, size, 3, dtype=torch.uint8)
-
-        def decode_and_crop(index: int) -> None:
-            image = decode_image(encoded[index], ImageReadMode.RGB)
-            for view, (top, left, side, flipped) in enumerate(boxes[:, index].tolist()):
-                crop = image[None, :, top : top + side, left : left + side]
-                resized = F.interpolate(
-                    crop, (size, size), mode="bicubic" if bicubic else "bilinear", antialias=True
-                )[0]
-                batch[view, index] = (resized.flip(2) if flipped else resized).permute(1, 2, 0)
-
-        list(self._pool.map(decode_and_crop, range(len(images))))
-        return batch.to(self._device)
+        if any(image[:2] != _JPEG_MAGIC for image in images):
+            return self._other_formats(images, boxes, size, bicubic)
+        encoded = [torch.frombuffer(bytearray(image), dtype=torch.uint8) for image in images]
+        decoded = list(self._decode_jpeg(encoded, device=self._device))
+        return crop_together(decoded, torch.from_numpy(boxes).to(self._device), size, bicubic)
 
 
 def crop_together(images: list[Tensor], boxes: Tensor, size: int, bicubic: bool = False) -> Tensor:
