@@ -71,6 +71,7 @@ class Manifest(BaseModel):
     unlabelled: str | None = None  # the label that the UNLABELLED images came with; not among `classes`
     pixel_scale: PixelScale | None = None  # set only if some image came with more than eight bits
     columns: list[str] = []  # those of COLUMNS_FILE
+    group_column: str | None = None  # the one that runs take their groups from, unless they name another
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,34 @@
 """One patient's or photographer's images stay on one side of every hold-out."""
 
+import csv
+import io
+import json
+import shutil
+import tarfile
+
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
-from tests.tiny import CPU, ONE_RANK
+import winnow
+from tests.tiny import CPU, ONE_RANK, TINY, flags, with_weights
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.index import Samples as Rows
+from winnow.data_pipelines.sources.groups import group_numbers
 from winnow.trainer.audit.folds import FoldedRidge
 from winnow.trainer.audit.label_audit import Samples, audit_features
 from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.audit.verdicts import judge
+from winnow.trainer.cli import main
 from winnow.trainer.models.feature_file import FeatureFile
+from winnow.trainer.recipes.loading import load_recipe
+from winnow.trainer.runs.folder import RunFolder
+from winnow.trainer.training.data import load_data
 from winnow.trainer.training.groups import joined_groups
 from winnow.trainer.training.hold_outs import lent_by_val, with_val_from_train
+from winnow.trainer.training.refit import refit
 
 
 def features_of(truth, groups, group_spread):
@@ -114,3 +129,119 @@ def test_val_never_takes_a_class_whole():
     assert 0 not in labels[held_for_val(labels, groups, 0.6)]
     with pytest.raises(WinnowError, match="no whole group"):
         held_for_val(labels, labels, 0.6)
+
+
+def patient_of(name):
+    """Of the images of `shapes_folder`. The first four have no patient; p1 to p5 have test images too."""
+    number = int(name.rpartition("/")[2].partition(".")[0].rpartition("-")[2]) // 4
+    return f"p{number}" if number else ""
+
+
+def write_table(file, header, rows):
+    with file.open("w", newline="") as stream:
+        csv.writer(stream).writerows([header, *rows])
+    return file
+
+
+def as_table(images, folder):
+    rows = [(image, image.parent.name, image.parents[1].name, patient_of(str(image))) for image in images]
+    return write_table(folder / "table.csv", ("path", "colour", "split", "Patient ID"), rows)
+
+
+def as_class_folders(images, folder):
+    root = shutil.copytree(images[0].parents[2], folder / "photos")
+    rows = [(image.relative_to(image.parents[2]), patient_of(str(image))) for image in images]
+    write_table(root / "patients.csv", ("path", "patient_id"), rows)
+    return root
+
+
+def as_shards(images, folder):
+    for image in images:
+        with tarfile.open(folder / f"{image.parents[1].name}.tar", "a") as tar:
+            name = f"{image.parents[1].name}-{image.stem}"
+            record = json.dumps({"label": image.parent.name, "patient_id": patient_of(name)}).encode()
+            tar.add(image, f"{name}.jpg")
+            member = tarfile.TarInfo(f"{name}.json")
+            member.size = len(record)
+            tar.addfile(member, io.BytesIO(record))
+    return f"{folder}/*.tar"
+
+
+@pytest.fixture
+def images(shapes_folder):
+    return sorted(shapes_folder.rglob("*.jpg"))
+
+
+@pytest.mark.parametrize("layout", [as_table, as_class_folders, as_shards])
+def test_a_packed_data_set_remembers_its_groups(layout, images, tmp_path):
+    dataset = winnow.pack(layout(images, tmp_path), tmp_path / "packed", group_column="patient_id")
+    data = load_data(dataset, load_recipe(None, {"data.val_share": 0.2}))
+    patients = [patient_of(key) or key for key in dataset.keys.take(data.everything.id).to_pylist()]
+    assert (
+        len(set(zip(patients, data.groups, strict=True))) == len(set(patients)) == len(set(data.groups)) == 32
+    )
+    assert len(data.splits["val"]) == 20
+    assert not data.shares_a_group("val").any()
+    assert len(set(load_data(dataset, load_recipe(None, {"data.group_column": ""})).groups)) == 122
+
+
+def test_blank_cells_are_no_group_and_each_table_may_spell_the_column_its_own_way():
+    columns = pa.table({"Owner": ["7", " 7 ", "", None, None], "owner": [None, None, None, 7.0, np.nan]})
+    numbers = group_numbers(columns, "owner", "table")
+    assert numbers.tolist() == [0, 0, -1, 0, -1]
+    with pytest.raises(WinnowError, match="blank for every image"):
+        group_numbers(columns.slice(4), "owner", "table")
+
+
+def test_a_missing_column_is_refused_before_any_image_is_packed(images, shapes, tmp_path):
+    with pytest.raises(WinnowError, match=r"no column 'patient'.*Patient ID"):
+        winnow.pack(
+            as_table(images, tmp_path), tmp_path / "packed", label_column="colour", group_column="patient"
+        )
+    assert not list(tmp_path.glob("packed/*.tar"))
+    with pytest.raises(WinnowError, match="no column 'patient'"):
+        winnow.audit(shapes, tmp_path / "run", group_column="patient")
+
+
+def test_a_run_takes_groups_from_a_packed_column_and_reports_those_that_reach_the_test_split(
+    images, tmp_path, capsys
+):
+    packed = winnow.pack(as_table(images, tmp_path), tmp_path / "packed", label_column="colour").folder
+    settings = with_weights(TINY["model.name"], tmp_path) | {"data.image_size": 32, "metrics.port": None}
+    run = RunFolder(tmp_path / "run")
+    command = ["audit", f"--data={packed}", f"--out={run.path}", *flags(settings)]
+    assert main([*command, "--group-column=patient id"]) == 0
+    assert run.read_summary().shared_groups == {"test": 18}
+    printed = "".join(capsys.readouterr())
+    assert "Leak: 18 test images are in a group" in printed
+    assert "no effect" not in printed
+    assert "in a group that has training images too" in run.report.read_text()
+    assert not len(pq.read_table(run.duplicates))
+    judged = pq.read_table(run.labels)["clean_probability"].to_numpy()
+    assert np.allclose(refit(run, {})["clean_probability"].to_numpy(), judged, atol=1e-3)
+    assert main(command) == 0
+    with pytest.raises(WinnowError, match=r"data\.group_column was"):
+        winnow.audit(packed, run.path, group_column="", settings=settings)
+
+
+def test_two_ranks_judge_groups_as_one_does(images, jobs, tmp_path):
+    data = winnow.pack(as_table(images, tmp_path), tmp_path / "packed", group_column="patient_id").folder
+    settings = {"audit_only": True, "runtime.precision": "fp32"}
+    jobs.start(ranks=2, data=data, settings=settings).expect(0)
+    winnow.audit(
+        data, tmp_path / "alone", settings=TINY | with_weights(TINY["model.name"], tmp_path) | settings
+    )
+    one, two = (
+        pq.read_table(run / "labels.parquet")["clean_probability"] for run in (tmp_path / "alone", jobs.out)
+    )
+    assert min(one.to_pylist()) < 0.5
+    assert one.to_pylist() == pytest.approx(two.to_pylist(), abs=0.002)
+
+
+@pytest.mark.parametrize(
+    ("flag", "passed_on"),
+    [("--pack=table.csv", "--group-column=who"), ("--data=d", "--set=data.group_column=who")],
+)
+def test_a_cluster_job_gets_the_column(flag, passed_on, capsys):
+    assert main(["k8s", "--image=winnow", "--out=out", flag, "--group-column=who"]) == 0
+    assert passed_on in capsys.readouterr().out

@@ -163,3 +163,13 @@ def test_every_methods_checkpoint_has_the_tensors_that_it_needs_today(monkeypatc
         case, settings = json.loads(described)
         needed = train_case(data, "scratch", case, settings).state().keys()
         assert not needed - {current_name(name, 1) for name in names}, case
+
+
+def test_a_new_run_starts_from_a_finished_one():
+    settings = {"epochs": 1, "optimizer.lr": 1e-20, "metrics.port": None}
+    winnow.train(out="further", start_from="finished", settings=settings)
+    after, before = (
+        {name: tensor for name, tensor in weights(run).items() if name.endswith(("weight", "bias"))}
+        for run in ("further", "finished")
+    )
+    torch.testing.assert_close(after, before)

@@ -35,12 +35,18 @@ class ModelSettings(Section):
     """Start from the model's published weights."""
     weights: str | None = None
     """A path or URL of those weights, for nodes without internet."""
+    start_from: str | None = None
+    """A finished run whose model to train further (`--from`). The audit keeps to the published weights."""
     frozen_stages: Annotated[int, Field(ge=0)] = 0
     """Early stages that are not trained; a ResNet has five, counting its stem."""
 
     @property
-    def has_weights(self) -> bool:
+    def has_published_weights(self) -> bool:
         return self.pretrained or self.weights is not None
+
+    @property
+    def has_weights(self) -> bool:
+        return self.has_published_weights or self.start_from is not None
 
 
 class AuditSettings(Section):
@@ -68,7 +74,7 @@ class DataSettings(Section):
     split_column: str | None = None
     """Its column that holds the split; blank for none (`--split-column`)."""
     group_column: str | None = None
-    """Its column of patients or photographers, whose images are held out together (`--group-column`)."""
+    """Its column of groups to hold out whole; blank for none (`--group-column`). Null: as it was packed."""
     labels_from: LabelsFrom | None = None
     """Where a folder's labels are (`--labels-from`)."""
     allow_losses: bool = False
@@ -212,7 +218,7 @@ class Recipe(Section):
 
     @property
     def audit_backbone(self) -> ModelSettings:
-        may_share = self.audit_only or self.model.has_weights
+        may_share = self.audit_only or self.model.has_published_weights
         if may_share and self.audit.model == self.model.name and not self.audit.weights:
             return self.model
         return ModelSettings(name=self.audit.model, weights=self.audit.weights)

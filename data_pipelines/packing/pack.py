@@ -56,6 +56,7 @@ from winnow.data_pipelines.packing.shard_writer import (
 )
 from winnow.data_pipelines.sources.base import Hints, LabelsFrom, Source, Spool, some_of
 from winnow.data_pipelines.sources.detect import Data, images_folder, is_location, open_source
+from winnow.data_pipelines.sources.groups import group_numbers
 from winnow.data_pipelines.storage import Location, locate, read_file, with_retries, write_file
 from winnow.data_pipelines.tables import write_csv, write_parquet
 
@@ -77,6 +78,7 @@ class _Part(NamedTuple):
 
 class _Options(NamedTuple):
     unlabelled: str | None
+    group_column: str | None
     allow_losses: bool
     short_side: int
     workers: int
@@ -93,6 +95,7 @@ def pack(
     label_column: str | None = None,
     truth_column: str | None = None,
     split_column: str | None = None,
+    group_column: str | None = None,
     labels_from: LabelsFrom | None = None,
     unlabelled: str | None = None,
     allow_losses: bool = False,
@@ -103,6 +106,7 @@ def pack(
 
     Images whose shorter side exceeds `short_side` are stored at that size; 0 keeps every size.
     Images with the label `unlabelled` are kept without one. By default that is -1, beside two other classes.
+    Runs keep the images that share a value of `group_column` on one side of every hold-out.
     """
     if short_side < 0:
         raise WinnowError("--short-side is a number of pixels, or 0 to keep every image's size.")
@@ -114,9 +118,16 @@ def pack(
         raise WinnowError(f"--labels-from is one of {', '.join(get_args(LabelsFrom))}.")
     unlabelled = None if unlabelled is None else str(unlabelled)
     given: dict[Split, Data] = {"train": source, "val": val, "test": test, "trusted": trusted}
-    hints = Hints(label_column, truth_column, split_column, images_folder(images), labels_from)
+    hints = Hints(label_column, truth_column, split_column, images_folder(images), labels_from, group_column)
     # The other options show in the listing. Stamps of 0.1.0 have the first three only.
-    stamped = (short_side, label_column, truth_column, *([] if unlabelled is None else [unlabelled]))
+    stamped: tuple[object, ...] = (
+        short_side,
+        label_column,
+        truth_column,
+        *([] if unlabelled is None else [unlabelled]),
+    )
+    stamped += (f"groups: {group_column}",) if group_column else ()
+    options = _Options(unlabelled, group_column or None, allow_losses, short_side, workers)
 
     def opened(hints: Hints) -> tuple[Sources, SourceStamp]:
         sources = {
@@ -133,7 +144,7 @@ def pack(
         if not folder.is_finished():
             with folder.locked():
                 if not folder.is_finished():
-                    _pack(sources, stamp, folder, _Options(unlabelled, allow_losses, short_side, workers))
+                    _pack(sources, stamp, folder, options)
         return require_made_from(folder, sources, stamp, stamped, workers)
     except WinnowError as error:
         is_directed = (images, split_column, labels_from) != (None, None, None)
@@ -158,6 +169,10 @@ def _pack(sources: Sources, stamp: SourceStamp, folder: PackFolder, options: _Op
     with tempfile.TemporaryDirectory() as elsewhere:
         scratch = folder.begin() or Path(elsewhere)
         listing = list_sources(sources, Spool(scratch / "spool"), options.unlabelled, options.allow_losses)
+        if options.group_column:  # refused now, before the slow part
+            group_numbers(
+                _other_columns(listing, listing.rows["record"].to_numpy()), options.group_column, main.name
+            )
         for source in sources.values():
             for guess in sorted(source.guesses):
                 log.info(guess)
@@ -196,6 +211,7 @@ def _pack(sources: Sources, stamp: SourceStamp, folder: PackFolder, options: _Op
         unlabelled=listing.unlabelled,
         pixel_scale=scale,
         columns=columns.column_names,
+        group_column=options.group_column,
     )
     folder.remove_shards_except(set(shard_names))
     write_parquet(folder.path / INDEX_FILE, index.select(INDEX_SCHEMA.names).cast(INDEX_SCHEMA))

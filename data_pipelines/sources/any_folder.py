@@ -10,6 +10,8 @@ from dataclasses import replace
 from itertools import repeat
 from pathlib import Path
 
+import pyarrow as pa
+
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.formats import has_image_suffix
 from winnow.data_pipelines.sources import folders, table
@@ -61,7 +63,21 @@ def read(root: Path, hints: Hints) -> Source:
     for each in found.split_lists:
         _refuse_unused_splits(root, each, source, hints)
     source.guesses.update(f"Not read: {file}" for file in found.unread)
-    return source
+    return _with_groups(root, source, found.group_lists, hints) if found.group_lists else source
+
+
+def _with_groups(root: Path, source: Source, tables: list[table.Table], hints: Hints) -> Source:
+    """Such a table is read as if its groups were labels."""
+    as_labels = table.read(str(root), tables, root, Hints(hints.group, split=""))
+
+    def entries(spool: Spool) -> Iterator[Entry]:
+        groups = {row.file: row.label for row in as_labels.entries(NO_SPOOL) if not row.problem}
+        first = spool.keep_columns(pa.table({hints.group: pa.array(groups.values(), pa.string())}))
+        records = {file: record for record, file in enumerate(groups, first)}
+        for entry in source.entries(spool):
+            yield entry._replace(record=records.get(entry.file, entry.record))
+
+    return replace(source, entries=entries)
 
 
 def _is_wrapper(folder: Path, hints: Hints, found: LabelFiles) -> bool:

@@ -102,6 +102,7 @@ class Hints:
     split: str | None = None  # blank for none
     images: Path | None = None
     labels_from: LabelsFrom | None = None
+    group: str | None = None  # the column of patients or photographers
     role: Split = "train"  # what the source was given as
     as_released: bool = False  # infer no more than 0.1.0 did
 

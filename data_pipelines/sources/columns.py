@@ -54,14 +54,17 @@ class Header:
         if path is None and self.sheet.images is None:
             raise self.error("no column holds the images' paths", "Name that column `path`.")
         chosen = self._chosen(hints.label, hints)
-        split = self._split(hints, besides={path, key, truth, chosen})
-        others = self.others({path, key, split, truth})
+        split = self._split(hints, besides={path, key, truth, chosen, self.group(hints)})
+        others = self.others({path, key, split, truth, self.group(hints)})
         if chosen is not None:
             return Roles(path, key, split, truth, [chosen], is_guess=False)
         if hints.role != "train" and truth is not None and not self.usual_labels(others):
             return Roles(path, key, split, truth, [truth], is_guess=False)
         label = self._label(others)
         return Roles(path, key, split, truth, label, len(label) == 1 and not self.usual_labels(label))
+
+    def group(self, hints: Hints) -> int | None:
+        return self._find(hints.group) if hints.group else None
 
     def others(self, used: set[int | None]) -> list[int]:
         return [at for at, name in enumerate(self._plain) if name and at not in used]

@@ -60,6 +60,7 @@ class LabelFiles:
         self.unread: dict[Path, str] = {}
         self.broken: dict[Path, str] = {}  # those of them that cannot be parsed
         self.split_lists: list[Table] = []  # beside class folders: tables that may give splits, and no labels
+        self.group_lists: list[Table] = []  # and those that give groups, and no labels
         self._root, self._hints, self._has_classes = root, hints, has_classes
         files, beside = self._survey()
         for file in files:
@@ -72,7 +73,8 @@ class LabelFiles:
     def label_columns(self, sheet: Sheet) -> list[str | None]:
         """The columns that could be the label. None stands for a column for each class."""
         header = Header(sheet)
-        others = [at for at in header.others({header.path()}) if not header.looks_like_splits(at)]
+        others = header.others({header.path(), header.group(self._hints)})
+        others = [at for at in others if not header.looks_like_splits(at)]
         if chosen := [
             at for at in others if plain_name(header.names[at]) == plain_name(self._hints.label or "")
         ]:
@@ -152,14 +154,16 @@ class LabelFiles:
                     reason = str(header.error("no column names images in this folder", "Check the paths."))
                     continue
                 is_meant = False
+                table = Table(replace(sheet, split=sheet.split or split), file.parent, file)
                 if self.label_columns(sheet) or (sheet.images and split != "test"):
-                    self.tables.append(Table(replace(sheet, split=sheet.split or split), file.parent, file))
+                    self.tables.append(table)
+                elif self._has_classes and header.group(self._hints) is not None:
+                    self.group_lists.append(table)
+                    self.split_lists.append(table)
                 elif split != "test" and (split or not self._has_classes):
                     self.unread[file] = str(header.error("there is no label column", NAME_THE_LABEL))
                 elif self._has_classes:
-                    self.split_lists.append(
-                        Table(replace(sheet, split=sheet.split or split), file.parent, file)
-                    )
+                    self.split_lists.append(table)
         except WinnowError as error:
             reason, is_meant = str(error), is_meant or suffix not in _ANY_TEXT
             self.broken[file] = reason

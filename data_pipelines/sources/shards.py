@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
+import pyarrow as pa
 from braceexpand import braceexpand
 from PIL import Image
 from upath import UPath
@@ -115,11 +116,20 @@ def _shard_entries(shard: UPath, hints: Hints, spool: Spool) -> Iterator[Entry]:
     for sample in sorted(annotations.keys() - by_sample.keys()):
         yield Entry(sample, problem=f"no image beside the label: {shard}")
     expected = f"the JSON field '{hints.label}'" if hints.label else "a .cls or .json member"
+    entries, groups = [], []
     for sample, members in by_sample.items():
         image = min(members, key=lambda member: _unlikeliness(member.name, sample))
-        label, truth = _label_and_truth(f"{shard}, {sample}", annotations.get(sample, {}), hints)
+        fields = _json_fields(beside := annotations.get(sample, {}))
+        label, truth = _label_and_truth(f"{shard}, {sample}", beside, fields, hints)
         problem = image.problem if label else f"no label in {expected}: {shard}"
-        yield Entry(image.name, label, None, *image[1:5], truth=truth or TRUTH_UNKNOWN, problem=problem)
+        entries.append(
+            Entry(image.name, label, None, *image[1:5], truth=truth or TRUTH_UNKNOWN, problem=problem)
+        )
+        groups.append(_text(fields.get(plain_name(hints.group))) if hints.group else "")
+    if any(groups):
+        first = spool.keep_columns(pa.table({hints.group: groups}))
+        entries = [entry._replace(record=record) for record, entry in enumerate(entries, first)]
+    yield from entries
 
 
 def _unlikeliness(name: str, sample: str) -> tuple[bool, bool]:
@@ -179,18 +189,23 @@ def _spooled(name: str, size: int, member: IO[bytes], spool: Spool) -> _Image:
     return _Image(name, file, offset, size, in_place=False)
 
 
-def _label_and_truth(place: str, members: dict[str, bytes], hints: Hints) -> tuple[str, str]:
+def _json_fields(members: dict[str, bytes]) -> dict[str, Any]:
     try:
         record = json.loads(members.get("json", b"{}"))
     except (ValueError, RecursionError):
         record = {}
-    fields = {plain_name(name): value for name, value in record.items()} if isinstance(record, dict) else {}
+    return {plain_name(name): value for name, value in record.items()} if isinstance(record, dict) else {}
+
+
+def _label_and_truth(
+    place: str, members: dict[str, bytes], fields: dict[str, Any], hints: Hints
+) -> tuple[str, str]:
     truth = _text(fields.get(plain_name(hints.truth))) if hints.truth else ""
     if hints.label and (hints.role == "train" or plain_name(hints.label) in fields):
         return _text(fields.get(plain_name(hints.label))), truth
     if "cls" in members:
         return class_name(members["cls"].decode(errors="backslashreplace")), truth
-    usual = [name for name in fields if name in LABEL_NAMES]
+    usual = [name for name in fields if name in LABEL_NAMES and name != plain_name(hints.group or "")]
     if len(usual) > 1:
         raise WinnowError(
             f"{place}: the label could be any of {', '.join(usual)}. Choose with --label-column."

@@ -13,6 +13,7 @@ from winnow.trainer.cli.train import add_recipe_arguments
 
 _OPTIONS = (
     *("image", "data", "out", "config", "method", "labels", "nodes", "gpus", "jobset", "pack", "name"),
+    *("group_column", "start_from"),
     *("unlabelled", "cpus", "memory", "volume", "secret", "service_account", "retries"),
 )
 # Keyword: its flag, and an example.
@@ -74,7 +75,8 @@ def render(arguments: argparse.Namespace) -> str:
 
     options = {name: getattr(arguments, name) for name in _OPTIONS}
     options |= {name: dict(getattr(arguments, name)) for name in _PAIRS}
-    return k8s(**options, settings=dict(arguments.settings), pack_options=given_options(arguments))
+    for_packing = {name: value for name, value in given_options(arguments).items() if name not in options}
+    return k8s(**options, settings=dict(arguments.settings), pack_options=for_packing)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -31,6 +31,9 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--split-column", metavar="NAME", help="the column that holds the split; '' for none")
     parser.add_argument(
+        "--group-column", metavar="NAME", help="one of patients or photographers, who are held out whole"
+    )
+    parser.add_argument(
         "--labels-from",
         choices=("folders", "files", "names"),
         help="where a folder's labels are: its subfolders' names, its label files, or its images' names",
@@ -45,7 +48,7 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
 
 def source_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Those of `add_source_options` that were given."""
-    names = ("images", "label_column", "split_column", "labels_from", "allow_losses")
+    names = ("images", "label_column", "split_column", "group_column", "labels_from", "allow_losses")
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 

@@ -3,6 +3,7 @@
 examples:
   winnow train --data photos/ --out run/
   winnow train --config clothing1m_snscl.json --set epochs=5
+  winnow train --from run/ --data more_photos/ --out run2/
 """
 
 import argparse
@@ -26,6 +27,9 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
         "--config", metavar="RECIPE", help="a JSON recipe: a path, or the name of a shipped one"
     )
     parser.add_argument(
+        "--from", dest="start_from", metavar="RUN", help="a finished run whose model, and data, to go on with"
+    )
+    parser.add_argument(
         "--method", metavar="NAME", help="auto (the default), ce, ce+snscl, pnp-soft and so on"
     )
 
@@ -40,6 +44,7 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         arguments.labels,
         arguments.method,
         arguments.unlabelled,
+        arguments.start_from,
         **source_options(arguments),
     )
 

@@ -48,6 +48,8 @@ def k8s(
     method: str | None = None,
     labels: str | None = None,
     unlabelled: str | None = None,
+    group_column: str | None = None,
+    start_from: str | None = None,
     settings: Mapping[str, Any] | None = None,
     nodes: int = 1,
     gpus: int = 1,
@@ -69,9 +71,10 @@ def k8s(
     for option, value, least in (("nodes", nodes, 1), ("gpus", gpus, 0), ("retries", retries, 0)):
         if value < least:
             raise WinnowError(f"--{option} must be at least {least}.")
+    for_both = {"unlabelled": unlabelled, "group_column": group_column} if pack else {}
     pack_options = {
         **(pack_options or {}),
-        **({"unlabelled": unlabelled} if pack and unlabelled is not None else {}),
+        **{key: value for key, value in for_both.items() if value is not None},
     }
     pack_flags = [
         f"--{option.replace('_', '-')}" + ("" if value is True else f"={value}")
@@ -99,6 +102,7 @@ def k8s(
 
     if pack:
         for_training = {"--config": config, "--method": method, "--data": data, "--labels": labels}
+        for_training["--from"] = start_from
         _refuse_flags(for_training | {"--set": settings, "--nodes": nodes > 1, "--gpus": gpus > 1})
         if not out:
             raise WinnowError("Name the packed data set with --out, for example: --out s3://bucket/packed")
@@ -108,12 +112,14 @@ def k8s(
     if pack_flags:
         raise WinnowError(f"{pack_flags[0]} is for packing. Give it to a Job made with --pack.")
 
-    settings = named_settings(settings, data, out, labels, method, unlabelled)
+    settings = named_settings(
+        settings, data, out, labels, method, unlabelled, start_from, group_column=group_column
+    )
     recipe = load_recipe(config, settings)
-    if recipe.data.path is None or recipe.out is None:
+    if (recipe.data.path or recipe.model.start_from) is None or recipe.out is None:
         raise WinnowError("Name the data and the run folder, for example: --data packed/ --out runs/first")
     inputs = [recipe.data.path, recipe.data.images, recipe.data.labels]
-    inputs += [recipe.model.weights, recipe.audit.weights]
+    inputs += [recipe.model.weights, recipe.audit.weights, recipe.model.start_from]
     ranks = max(1, gpus)
     trainer = pod("", recipe.out, inputs, gpus, ranks * CORES_PER_GPU, ranks * _GIB_PER_GPU)
     arguments = _recipe_arguments(config, settings, recipe)

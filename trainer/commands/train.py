@@ -34,11 +34,13 @@ def train(
     config: Location | None = None,
     method: str | None = None,
     model: nn.Module | None = None,
+    start_from: Location | None = None,
     labels: Location | None = None,
     unlabelled: str | None = None,
     images: Location | None = None,
     label_column: str | None = None,
     split_column: str | None = None,
+    group_column: str | None = None,
     labels_from: LabelsFrom | None = None,
     allow_losses: bool | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -47,6 +49,7 @@ def train(
 
     `data` is a packed data set, or whatever `pack` takes; `unlabelled` to `allow_losses` are as for `pack`.
     `model` takes the place of a timm model, and ends up with the delivered weights.
+    `start_from` is a finished run to go on from, as `--from`.
     """
     data = data.folder if isinstance(data, Dataset) else data
     place = data if is_location(data) else None
@@ -57,9 +60,11 @@ def train(
         labels,
         method,
         unlabelled,
+        start_from,
         images=images,
         label_column=label_column,
         split_column=split_column,
+        group_column=group_column,
         labels_from=labels_from,
         allow_losses=allow_losses,
     )

@@ -82,6 +82,8 @@ class Auto(Extension):
         # With no warm-up, the classifier is fitted even if the probe could not judge the labels.
         if not self._pretrained or (not probed and self.context.warmup_epochs):
             return False
+        if self.context.has_trained_head:
+            return True
         given = SoftLabels(table.labels[:, None].long(), torch.ones_like(table.loss[:, None]))
         with self.context.training_features(self.network) as features:
             self._fit_classifier(features, probed.soft_labels(table.class_count) if probed else given)

@@ -30,6 +30,7 @@ class Context:
     new_network: Callable[[], Network]
     training_features: Callable[[Network], FeatureFile]
     trusted_images: Callable[[int, int], tuple[Tensor, Tensor]]  # (epoch, how many) to images and labels
+    has_trained_head: bool = False  # from an earlier run, for every class
 
 
 class Traits(NamedTuple):

@@ -92,10 +92,12 @@ def named_settings(
     labels: Location | None,
     method: str | None,
     unlabelled: str | None,
+    start_from: Location | None = None,
     **source_options: Location | bool | None,
 ) -> dict[str, Any]:
     """`settings`, with those that have a flag of their own."""
-    for name, place in (("out", out), ("labels", labels), ("images", source_options.get("images"))):
+    places = {"out": out, "labels": labels, "images": source_options.get("images"), "start_from": start_from}
+    for name, place in places.items():
         if place is not None and not is_location(place):
             raise WinnowError(f"{name} is a {type(place).__name__}, where a path is needed.")
     named = {
@@ -104,6 +106,7 @@ def named_settings(
         "data.labels": labels,
         "method": method,
         "data.unlabelled": unlabelled,
+        "model.start_from": start_from,
         **{f"data.{name}": value for name, value in source_options.items()},
     }
     return {**(settings or {}), **{key: str(value) for key, value in named.items() if value is not None}}

@@ -38,6 +38,7 @@ class RunInfo(BaseModel):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     unlabelled: str | None = None  # the label that means none; not among `classes`
+    group_column: str | None = None  # of the data set's columns
     recipes: list[str] | None = None  # the shipped recipes that its command named; None if not recorded
     packing_side: int | None = None  # that its first command would pack a source at; None if not recorded
 
@@ -99,6 +100,7 @@ class Summary(BaseModel):
     unlabelled: int = 0  # images beside `samples`
     evaluation_verdicts: dict[str, dict[Verdict, int]] = {}  # for val and test
     copies: CopyCounts | None = None
+    shared_groups: dict[str, int] = {}  # for val and test, the images whose group has training images too
     same_classes: list[list[str]] = []  # names that seem to mean one thing
     double_classes: list[DoubleClass] = []
     damaged_images: int = 0

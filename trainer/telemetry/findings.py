@@ -8,7 +8,7 @@ _MOST_NAMED = 5
 
 
 def describe_result(summary: Summary) -> str:
-    parts = (_accuracy, _labels, _copies, _classes)
+    parts = (_accuracy, _labels, _copies, _groups, _classes)
     return "\n".join(line for part in parts for line in part(summary))
 
 
@@ -57,6 +57,12 @@ def _copies(summary: Summary) -> Iterator[str]:
         for split, leaked in copies.leaked.items():
             if leaked:
                 yield f"Leak: {leaked:,} {split} images are copies of training images."
+
+
+def _groups(summary: Summary) -> Iterator[str]:
+    for split, shared in summary.shared_groups.items():
+        if shared:
+            yield f"Leak: {shared:,} {split} images are in a group that has training images too."
 
 
 def _classes(summary: Summary) -> Iterator[str]:

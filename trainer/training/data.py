@@ -23,6 +23,7 @@ from winnow.data_pipelines.index import (
 )
 from winnow.data_pipelines.loading.reader import ShardReader
 from winnow.data_pipelines.loading.views import short_side_for
+from winnow.data_pipelines.packing.copying import copy_dataset
 from winnow.data_pipelines.packing.pack import pack
 from winnow.data_pipelines.packing.sameness import SourceChanged
 from winnow.data_pipelines.sources.base import Hints
@@ -79,6 +80,10 @@ class RunData:
         """For `everything`: a number that the images of one group share. Any other image has its own."""
         return self.groups_by_id[self.everything.id]
 
+    def shares_a_group(self, split: Split) -> NDArray[np.bool_]:
+        """For each image of the split, whether one of its group is trained on."""
+        return np.isin(self.groups_by_id[self.splits[split].id], self.groups_by_id[self.train.id])
+
     def named(self, labels: NDArray[np.integer]) -> pa.Array:
         return pa.array([self.unlabelled_name, *self.classes], pa.string()).take(labels + 1)
 
@@ -107,10 +112,11 @@ def check_inputs(settings: DataSettings, run: RunFolder) -> None:
     source = str(settings.path)
     _refuse_run_among_images(source, run)
     if not is_packed(source):
-        images = images_folder(settings.images)
-        open_source(
-            source, Hints(settings.label_column, None, settings.split_column, images, settings.labels_from)
-        )
+        images, group = images_folder(settings.images), settings.group_column
+        hints = Hints(settings.label_column, None, settings.split_column, images, settings.labels_from, group)
+        open_source(source, hints)
+    elif settings.group_column:
+        sample_groups(Dataset(source), settings.group_column)
     if settings.labels:
         read_labels(settings.labels)
 
@@ -152,7 +158,8 @@ def load_data(dataset: Dataset, recipe: Recipe) -> RunData:
         unlabelled_name, classes, splits = without_class(recipe.data.unlabelled, dataset.manifest, splits)
     unlabelled = splits["train"][splits["train"].label == UNLABELLED]
     splits = {split: samples[samples.label != UNLABELLED] for split, samples in splits.items()}
-    group_column = recipe.data.group_column
+    chosen = recipe.data.group_column
+    group_column = dataset.manifest.group_column if chosen is None else chosen or None
     groups = sample_groups(dataset, group_column)
     if recipe.data.val_share:
         splits = with_val_from_train(splits, groups, recipe.data.val_share, recipe.seed)
@@ -176,6 +183,8 @@ def open_or_pack(recipe: Recipe, run: RunFolder, held_data: Data = None) -> Data
     _refuse_run_among_images(source, run)
     if held_data is not None:
         dataset = _pack_into_run(held_data, recipe, run)
+    elif (earlier := recipe.model.start_from) and locate(source) == RunFolder(earlier).packed_data:
+        dataset = copy_dataset(source, run.packed_data)
     else:
         dataset = Dataset(source) if is_packed(source) else _pack_into_run(source, recipe, run)
     stored = dataset.manifest.short_side
@@ -199,7 +208,7 @@ def _pack_options(recipe: Recipe, run: RunFolder) -> dict[str, Any]:
     if run.has_results():
         saved, side = run.read_config().get("data", {}), run.read_info().packing_side
     options = {"short_side": side or packing_side(recipe)}
-    for name in (*SOURCE_OPTIONS, "unlabelled"):
+    for name in (*SOURCE_OPTIONS, "unlabelled", "group_column"):
         value = getattr(recipe.data, name)
         options[name] = saved.get(name, value) if value in (None, False) else value
     return options

@@ -66,7 +66,7 @@ def _backbone_hash(job: Job) -> str:
 def _kept_parts(job: Job, backbone: str) -> list[str]:
     """The run's own come first."""
     parts = [part for part in parts_of(job.run) if backbone_of(part) == backbone]
-    if earlier := job.recipe.audit.features_from:
+    if (earlier := job.recipe.audit.features_from) and not job.resumes:  # by then it may have gone
         RunFolder(earlier).read_info()
         parts += [part for part in parts_of(RunFolder(earlier)) if backbone_of(part) == backbone]
     return [str(part) for part in parts + parts_beside(job.run, backbone)]

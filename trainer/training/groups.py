@@ -1,15 +1,12 @@
 """Groups of images, such as one patient's, that stay on one side of every hold-out."""
 
 import numpy as np
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.index import Dataset
-from winnow.data_pipelines.sources.base import some_of
-from winnow.data_pipelines.sources.sheet import Sheet, plain_name
+from winnow.data_pipelines.sources.groups import group_numbers
 
 
 def sample_groups(dataset: Dataset, column: str | None) -> NDArray[np.int64]:
@@ -17,21 +14,8 @@ def sample_groups(dataset: Dataset, column: str | None) -> NDArray[np.int64]:
     alone = np.arange(sum(dataset.manifest.samples.values()))
     if not column:
         return alone
-    name = find_group_column(dataset.manifest.columns, column, str(dataset.folder))
-    cells = pc.utf8_trim_whitespace(Sheet(str(dataset.folder), dataset.columns().select([name]), ()).text(0))
-    codes = cells.combine_chunks().dictionary_encode().indices.to_numpy().astype(np.int64)
-    return np.where(pc.equal(cells, "").to_numpy(), alone, len(alone) + codes)
-
-
-def find_group_column(columns: list[str], wanted: str, place: str) -> str:
-    """The column's name as the source spells it."""
-    found = [name for name in columns if plain_name(name) == plain_name(wanted)]
-    if not found:
-        has = f"has {some_of(columns, 20)}" if columns else "has none"
-        raise WinnowError(
-            f"--group-column: {place} has no column '{wanted}'. Besides the images and labels it {has}."
-        )
-    return wanted if wanted in found else found[0]
+    numbers = group_numbers(dataset.columns(), column, str(dataset.folder))
+    return np.where(numbers < 0, alone, len(alone) + numbers)
 
 
 def joined_groups(first: NDArray[np.integer], second: NDArray[np.integer]) -> NDArray[np.int64]:

@@ -19,10 +19,12 @@ from winnow.data_pipelines.randomness import keyed_seed
 from winnow.data_pipelines.storage import exists, locate, require_writable
 from winnow.trainer.config import Recipe, is_operational, resolved
 from winnow.trainer.methods import check_method, method_class
+from winnow.trainer.models.earlier_model import EarlierModel
 from winnow.trainer.models.network import Network, build_network
 from winnow.trainer.models.own_model import OwnModel
 from winnow.trainer.models.passes import Passes
 from winnow.trainer.models.weights import hand_back_weights
+from winnow.trainer.recipes.inherited import with_inherited
 from winnow.trainer.recipes.loading import Request, flatten, with_settings
 from winnow.trainer.recipes.unused import warn_of_unused
 from winnow.trainer.runs.folder import RunFolder, Summary, write_json
@@ -38,6 +40,7 @@ from winnow.trainer.telemetry.trackers import Track, check_tracker, tracking
 from winnow.trainer.training.checkpoints import Checkpoints
 from winnow.trainer.training.data import RunData, check_inputs, load_data, open_or_pack, require_data
 from winnow.trainer.training.earlier_review import keep_settled, settled_keys
+from winnow.trainer.training.earlier_run import earlier_model
 from winnow.trainer.training.results import Findings, write_findings
 from winnow.trainer.training.run_start import open_run, refuse_foreign_folder, saved_settings
 
@@ -58,15 +61,20 @@ class Job:
     started: float  # by `time.perf_counter`
     resumes: bool
     own_model: OwnModel | None
+    earlier: EarlierModel | None = None  # to start from, unless the run resumes
     track: Track = lambda history: None
 
     def new_network(self) -> Network:
-        model = self.recipe.model
-        if self.own_model:
-            return self.own_model.new_network(model.pretrained)
+        model, earlier = self.recipe.model, self.earlier
         if self.resumes:  # the checkpoint has every weight
             model = model.model_copy(update={"pretrained": False, "weights": None})
-        return build_network(model, len(self.data.classes), resolved(self.recipe.data.image_size))
+        elif earlier:  # loaded by timm, which fits position embeddings to another image size
+            model = model.model_copy(update={"weights": str(earlier.run.model)})
+        if self.own_model:
+            network = self.own_model.new_network(self.recipe.model.pretrained)
+        else:
+            network = build_network(model, len(self.data.classes), resolved(self.recipe.data.image_size))
+        return earlier.start(network, has_backbone=not self.own_model) if earlier else network
 
 
 def check_places(recipe: Recipe) -> None:
@@ -78,7 +86,7 @@ def check_places(recipe: Recipe) -> None:
 
 def check_request(request: Request) -> None:
     """What can be said of a run without starting it."""
-    recipe = request.recipe
+    recipe = with_inherited(request).recipe
     check_places(recipe)
     check_inputs(recipe.data, RunFolder(resolved(recipe.out)))
     warn_of_unused(recipe, request.written, is_packed(resolved(recipe.data.path)))
@@ -88,7 +96,8 @@ def run_job(
     request: Request, work: Callable[[Job], Findings], write_report: Callable[[RunFolder, Summary], None]
 ) -> Summary | None:
     """Do `work` on every rank, then write its findings. Only the leader gets the summary."""
-    started, recipe = time.perf_counter(), request.recipe
+    started, request = time.perf_counter(), with_inherited(request)
+    recipe = request.recipe
     check_places(recipe)
     check_tracker(recipe.metrics.tracker)
     places = {"out": recipe.out} | {f"data.{name}": getattr(recipe.data, name) for name in _DATA_PLACES}
@@ -163,4 +172,5 @@ def build_job(
     table = SampleTable(labels, len(data.classes), method_class(recipe.method).traits.columns, recipe.mixture)
     resumes = ranks.leader_decides(lambda: bool(Checkpoints(run.checkpoints, ranks).committed()), bool)
     own_model = None if module is None else OwnModel(module, len(data.classes), size)
-    return Job(recipe, run, data, ranks, table, passes, live, started, resumes, own_model)
+    earlier = None if resumes else earlier_model(recipe, data, ranks)
+    return Job(recipe, run, data, ranks, table, passes, live, started, resumes, own_model, earlier)

@@ -29,6 +29,7 @@ def method_context(job: Job, by_probe: Judgement | None) -> Context:
         new_network=job.new_network,
         training_features=lambda network: job.passes.features(network, job.data.train),
         trusted_images=partial(decode_trusted, job),
+        has_trained_head=bool(job.earlier and not job.earlier.new_classes),
     )
 
 

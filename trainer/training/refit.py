@@ -14,6 +14,7 @@ from winnow.trainer.audit.verdicts import judge, verdict_columns
 from winnow.trainer.runs.folder import RunFolder, reading
 from winnow.trainer.runs.label_table import LabelTable
 from winnow.trainer.runtime.ranks import Ranks
+from winnow.trainer.training.groups import joined_groups, sample_groups
 from winnow.trainer.training.kept_features import (
     ImageFeatures,
     features_of_run,
@@ -33,7 +34,9 @@ def refit(run: RunFolder, decided: Mapping[str, str | None]) -> pa.Table:
     sets[dropped] = NOT_JUDGED
     # A reviewer's class for an unlabelled image is its label from now on.
     given = np.where(labels.unlabelled, known, labels.given)
-    columns = (given, sets, _copy_groups(labels), known)
+    columns = [given, sets, copies := _copy_groups(labels), known]
+    if (group_column := labels.info.group_column) and labels.dataset:
+        columns.append(joined_groups(copies, sample_groups(labels.dataset, group_column)[labels.sample_id]))
     samples = Samples(*(torch.tensor(column, device=ranks.device).long() for column in columns))
     audit = audit_features(found.features, samples, len(classes), ranks)
     if not audit.can_judge:

@@ -127,6 +127,9 @@ def write_findings(findings: Findings, run: RunFolder, data: RunData) -> Summary
             split: _counted(verdicts.verdict[members]) for split, members in evaluated.items()
         },
         copies=duplicates.counts(),
+        shared_groups={
+            split: int(data.shares_a_group(split).sum()) for split in evaluated if data.group_column
+        },
         same_classes=[[data.classes[label] for label in labels] for labels in audit.same_classes],
         double_classes=[
             DoubleClass(label=data.classes[label], examples=(keys(first), keys(second)))

@@ -97,6 +97,7 @@ def open_run(run: RunFolder, recipe: Recipe, request: Request, data: RunData, ra
             mean=mean,
             std=std,
             unlabelled=data.unlabelled_name,
+            group_column=data.group_column,
             recipes=info.recipes if info else request.shipped,
             packing_side=info.packing_side if info else packing_side(recipe),
         ),
