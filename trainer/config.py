@@ -170,7 +170,7 @@ class MetricsSettings(Section):
 
 class RuntimeSettings(Section):
     precision: Literal["bf16", "fp32"] | None = None
-    """Null: bf16 where the hardware has it."""
+    """Null: bf16 where the hardware has it, and int8 for a frozen vision transformer on a CPU with VNNI."""
     compile: Literal["off", "default", "reduce-overhead", "max-autotune"] = "off"
     """The mode of `torch.compile`; the last two use CUDA graphs. Only a GPU compiles."""
     device_batch_size: Count | None = None

@@ -16,6 +16,11 @@ def use_bf16(settings: RuntimeSettings, device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def use_int8(settings: RuntimeSettings, device: torch.device) -> bool:
+    """For inference with a vision transformer. Without VNNI, sums of int8 products saturate."""
+    return not settings.precision and device.type == "cpu" and torch.cpu._is_vnni_supported()
+
+
 def autocast(device: torch.device, bf16: bool) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
 

@@ -14,9 +14,10 @@ from winnow.data_pipelines.randomness import keyed_seed
 from winnow.data_pipelines.storage import exists, list_names, locate, read_file
 from winnow.trainer.audit.copies import thumbnails_of
 from winnow.trainer.config import resolved
+from winnow.trainer.models.int8 import with_int8
 from winnow.trainer.models.network import build_network
 from winnow.trainer.runs.folder import RunFolder
-from winnow.trainer.runtime.device import inference_batch_size
+from winnow.trainer.runtime.device import inference_batch_size, use_int8
 from winnow.trainer.training.job import Job
 from winnow.trainer.training.kept_features import (
     ImageFeatures,
@@ -59,7 +60,8 @@ def _backbone_hash(job: Job) -> str:
     if model.weights:
         file = locate(model.weights)
         weights = xxh3_64_hexdigest(read_file(file)) if exists(file) else None
-    facts = (model.name, weights, job.recipe.audit.image_size, passes.bf16, passes.loader.decoder.name)
+    precision = ("int8", passes.bf16) if use_int8(job.recipe.runtime, job.ranks.device) else passes.bf16
+    facts = (model.name, weights, job.recipe.audit.image_size, precision, passes.loader.decoder.name)
     return xxh3_64_hexdigest(repr(facts).encode())
 
 
@@ -96,6 +98,8 @@ def _extract(job: Job, backbone: str, found: ImageFeatures) -> None:
         torch.default_generator.manual_seed(keyed_seed("audit", recipe.seed))
         network = build_network(model, 2, size, "model" if model is recipe.model else "audit")
     network.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if use_int8(recipe.runtime, ranks.device):
+        network = with_int8(network, job.passes.bf16)
     batch_size = recipe.runtime.device_batch_size or inference_batch_size(size, ranks.device)
     # The whole central square, because a tighter crop cuts off what tells two classes apart.
     passes = replace(job.passes, framing=Framing(size, 1.0, bicubic=True), batch_size=batch_size)

@@ -1,0 +1,165 @@
+"""Vision transformers with int8 matrix products, for inference on a CPU that has VNNI.
+
+    fast = with_int8(network, bf16)             # a whole network; any other kind is returned as it is
+    tokens = Int8Blocks(blocks, bf16)(tokens)   # some consecutive blocks
+
+Both take a snapshot of the blocks' weights, and leave the originals as they are. Nothing is calibrated, and
+no scale is shared between tokens, so an image's result does not depend on the rest of its batch.
+
+A few channels of a transformer's tokens are far larger than the others, and would use up int8's range. So the
+tokens are rotated before the first block and back after the last, and the weights are rotated to match, as in
+QuaRot (Ashkboos et al., 2024). A normalised token then has nearly Gaussian channels, and one fixed scale.
+"""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.layers import GELU, Attention, LayerNorm, LayerScale, Mlp
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+
+from winnow.trainer.models.network import Network
+
+_STEP = 4 / 127  # of a normalised token, which is clipped at four deviations
+_CENTRED, _MOSTLY_POSITIVE = 128, 24  # the bytes that stand for zero; GELU never falls below -0.17
+_ROUNDER = 1.5 * 2**23  # a float this large holds the nearest integer in its lowest bits
+
+
+def with_int8(network: Network, bf16: bool) -> Network:
+    """For evaluation only. It shares every weight outside the blocks with `network`."""
+    model = network.model
+    if type(model) is not VisionTransformer or not all(map(is_quantisable, model.blocks)):
+        return network
+    only_class_token = model.global_pool == "token" and model.attn_pool is None
+    blocks = Int8Blocks(model.blocks, bf16, only_class_token)
+    return _replacing(network, model=_replacing(model, blocks=blocks))
+
+
+def is_quantisable(block: Any) -> bool:
+    """Whether this is timm's plain block, which is all that `_Block` computes."""
+    if (type(block), type(getattr(block, "attn", None))) != (Block, Attention) or type(block.mlp) is not Mlp:
+        return False
+    attention, mlp = block.attn, block.mlp
+    absent = (attention.q_norm, attention.k_norm, attention.norm, mlp.norm, getattr(attention, "gate", None))
+    return (
+        all(part is None or type(part) is nn.Identity for part in absent)
+        and all(type(norm) in (nn.LayerNorm, LayerNorm) for norm in (block.norm1, block.norm2))
+        and all(norm.bias is not None for norm in (block.norm1, block.norm2))
+        and type(mlp.act) in (nn.GELU, GELU)
+        and getattr(mlp.act, "approximate", "none") == "none"
+    )
+
+
+class Int8Blocks(nn.Module):
+    """Tokens in, tokens in fp32 out, with no dropout and no gradient. It has no parameters of its own."""
+
+    def __init__(self, blocks: Iterable[Any], bf16: bool, only_class_token: bool = False) -> None:
+        super().__init__()
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            self._blocks = [_Block(block, torch.bfloat16 if bf16 else torch.float32) for block in blocks]
+        self._only_class_token = only_class_token
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            tokens = _rotated(tokens.float())
+            for block in self._blocks:
+                tokens = block(tokens, 1 if self._only_class_token and block is self._blocks[-1] else None)
+            return _rotated(tokens, back=True)
+
+
+class _Block:
+    def __init__(self, block: Any, attention_type: torch.dtype) -> None:
+        attention = block.attn
+        self._heads, self._attention_type = attention.num_heads, attention_type
+        gains = torch.ones(3, attention.qkv.out_features // 3)
+        gains[0] = attention.scale
+        self._qkv = _Reader(block.norm1, attention.qkv, gains.flatten())
+        self._projection = _Writer(attention.proj, block.ls1, _CENTRED)
+        self._expansion = _Reader(block.norm2, block.mlp.fc1, torch.ones(1))
+        self._contraction = _Writer(block.mlp.fc2, block.ls2, _MOSTLY_POSITIVE)
+
+    def __call__(self, tokens: Tensor, wanted: int | None) -> Tensor:
+        """The first `wanted` tokens, or all. Overwrites `tokens`."""
+        qkv = self._qkv(tokens, self._attention_type).unflatten(2, (3, self._heads, -1))
+        queries, keys, values = qkv.permute(2, 0, 3, 1, 4).contiguous()
+        # Faster than torch's fused attention for a few hundred tokens.
+        weights = (queries[:, :, :wanted] @ keys.mT).float().softmax(dim=3).to(values.dtype)
+        mixed = (weights @ values).transpose(1, 2).flatten(2).float()
+        tokens = self._projection.add_to(tokens[:, :wanted], mixed)
+        return self._contraction.add_to(tokens, self._expansion(tokens, torch.float32, gelu=True))
+
+
+class _Reader:
+    """A layer norm and the linear layer after it, on rotated tokens. `gains` scale the outputs."""
+
+    def __init__(self, norm: nn.LayerNorm, linear: nn.Linear, gains: Tensor) -> None:
+        self._weight = _Int8Weight(_rotated(linear.weight * norm.weight), gains * _STEP)
+        self._bias = linear(norm.bias) * gains
+        self._to_steps, self._eps = torch.full_like(norm.weight, 1 / _STEP), norm.eps
+
+    def __call__(self, tokens: Tensor, dtype: torch.dtype, gelu: bool = False) -> Tensor:
+        steps = F.layer_norm(tokens, tokens.shape[-1:], self._to_steps, eps=self._eps).clamp_(-127, 127)
+        return self._weight.times(steps, _CENTRED, self._bias, dtype, gelu)
+
+
+class _Writer:
+    """A linear layer and its layer scale, whose output is added to rotated tokens."""
+
+    def __init__(self, linear: nn.Linear, scale: LayerScale | nn.Identity, zero: int) -> None:
+        gains = scale(torch.ones(linear.out_features))
+        self._weight = _Int8Weight(_rotated(linear.weight.T * gains).T, torch.ones(1))
+        self._bias = _rotated(linear(torch.zeros(linear.in_features)) * gains)
+        self._zero = zero
+
+    def add_to(self, tokens: Tensor, inputs: Tensor) -> Tensor:
+        """Overwrites both. Each token's inputs have a scale of their own."""
+        above, below = inputs.amax(2, keepdim=True), inputs.amin(2, keepdim=True)
+        step = torch.maximum(above / (255 - self._zero), below / -self._zero).clamp_(min=1e-20)
+        outputs = self._weight.times(inputs.mul_(1 / step), self._zero)
+        return tokens.add_(outputs.mul_(step)).add_(self._bias)
+
+
+class _Int8Weight:
+    def __init__(self, weight: Tensor, gains: Tensor) -> None:
+        """Overwrites `weight`."""
+        step = torch.maximum(weight.amax(1), -weight.amin(1)).clamp_(min=1e-20) / 127
+        rounded = weight.div_(step[:, None]).round_().to(torch.int8).contiguous()
+        self._packed = torch.ops.onednn.qlinear_prepack(rounded, None)
+        self._scales, self._zeros = step * gains, torch.zeros(len(step), dtype=torch.long)
+
+    def times(
+        self,
+        steps: Tensor,
+        zero: int,
+        bias: Tensor | None = None,
+        dtype: torch.dtype = torch.float32,
+        gelu: bool = False,
+    ) -> Tensor:
+        """Overwrites `steps`, which must lie between -`zero` and 255 - `zero`."""
+        # Unsigned, because oneDNN takes a thousand times as long over signed bytes with packed weights.
+        inputs = steps.add_(_ROUNDER + zero).view(torch.int32).to(torch.uint8)
+        activation: tuple[str, list[float], str] = ("gelu", [], "none") if gelu else ("none", [], "")
+        return torch.ops.onednn.qlinear_pointwise(
+            inputs, 1.0, zero, self._packed, self._scales, self._zeros, bias, 1.0, 0, dtype, *activation
+        )
+
+
+def _rotated(vectors: Tensor, back: bool = False) -> Tensor:
+    """Convolution with a chirp, which spreads each channel evenly over all.
+
+    It keeps a vector's mean and length, so it commutes with a layer norm.
+    """
+    width = vectors.shape[-1]
+    angles = torch.arange(width // 2 + 1) ** 2 % width * (2 * torch.pi / width)
+    angles[-1] = 0  # the highest frequency is real
+    phases = torch.polar(torch.ones_like(angles), -angles if back else angles)
+    return torch.fft.irfft(torch.fft.rfft(vectors).mul_(phases), width)
+
+
+def _replacing(module: nn.Module, **children: nn.Module) -> Any:
+    changed = copy.copy(module)
+    changed._modules = module._modules | children
+    return changed
