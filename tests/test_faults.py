@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from tests import processes
 from tests.processes import STEP, Before, Gate, Raise, StepLog, assert_same_model, checkpoint_names
 from tests.servers import require_root, run_checked
 from tests.tiny import newest_checkpoint, weights, write_shapes
@@ -125,6 +126,15 @@ def test_when_a_rank_dies_the_other_exits_and_the_job_resumes(jobs, unbroken, dy
     assert "lost a peer" in job.expect(*(-SIGKILL if rank == dying else PEER_LOST for rank in range(2)))
     assert "Resuming after 1 epochs and 3 steps" in jobs.start(ranks=2).expect(0)
     assert_same_model(jobs.out, unbroken(2))
+
+
+def test_ranks_that_cannot_connect_do_not_exit_as_if_they_had_lost_a_peer(jobs, monkeypatch):
+    def misconfigured(meet=processes.loopback_store):
+        store, variables = meet()
+        return store, variables | {"GLOO_SOCKET_IFNAME": "missing0"}
+
+    monkeypatch.setattr(processes, "loopback_store", misconfigured)
+    assert "cannot communicate" in jobs.start(ranks=2).expect(76)
 
 
 def shorten_the_timeout(*_):

@@ -1,9 +1,11 @@
 """`winnow k8s`, without a cluster."""
 
 import json
+import os
 import re
 import tomllib
 from itertools import chain
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -216,6 +218,15 @@ def test_the_check_writes_nothing_and_tells_a_bad_recipe_by_its_exit_code(shapes
 )
 def test_a_pod_exits_with_the_cause_and_not_its_consequences(ranks, pod):
     assert exit_code(ranks) == pod
+
+
+@pytest.mark.parametrize(("index", "code"), [(0, 76), (1, 75)])
+def test_a_leader_that_cannot_listen_uses_a_retry_and_its_peers_do_not(index, code, printed, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(node.torchrun, "run", Mock(side_effect=node.DistError("address already in use")))
+    assert node.main(["--nodes=2", "--gpus=0", f"--node={index}", "--leader=127.0.0.1:1"]) == code
+    rules = printed(*PLACES)["Job"]["spec"]["podFailurePolicy"]["rules"]
+    assert any(code in rule.get("onExitCodes", {}).get("values", []) for rule in rules) == (code == 75)
 
 
 def test_a_peer_succeeds_only_once_the_leader_has_written_the_summary(tmp_path):

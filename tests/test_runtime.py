@@ -6,9 +6,11 @@ import os
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.tiny import ONE_RANK
 from winnow.data_pipelines.cores import usable_cores
+from winnow.data_pipelines.errors import WinnowError
 from winnow.trainer.runtime.gpus import warn_once_of_unusable_gpus
 from winnow.trainer.runtime.ranks import Ranks
 
@@ -35,6 +37,34 @@ def test_a_lone_rank_listens_only_on_loopback(monkeypatch):
         torch.distributed.new_subgroups(group_size=1)  # as gradient clipping does
         assert all(ipaddress.ip_address(each.ip).is_loopback for each in listeners() - before)
     assert os.environ["GLOO_SOCKET_IFNAME"] == "outward0"
+
+
+@pytest.mark.parametrize(
+    ("message", "collectives_before", "exit_code"),
+    [
+        ("ncclSystemError: System call (e.g. socket, malloc) or external library call failed", 0, 76),
+        ("ncclRemoteError: A call failed possibly due to a network error", 0, 76),
+        ("ncclSystemError: System call (e.g. socket, malloc) or external library call failed", 2, 76),
+        ("ncclUnhandledCudaError: Call to CUDA function failed", 2, 76),
+        ("ncclRemoteError: A call failed possibly due to a network error", 2, 75),
+    ],
+)
+def test_only_a_peer_that_was_reached_can_be_lost(message, collectives_before, exit_code, monkeypatch):
+    sound = list(range(collectives_before))
+
+    def all_reduce(tensor):
+        if not sound:
+            raise dist.DistBackendError(message)
+        sound.pop()
+        tensor *= 2
+
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "all_reduce", all_reduce)
+    ranks = Ranks(0, 2, 0, 1, ONE_RANK.device)
+    with pytest.raises(WinnowError, match=message[:15]) as raised, ranks.joined(10):
+        for _ in range(3):
+            ranks.sum(torch.ones(1))
+    assert raised.value.exit_code == exit_code
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a build of torch for CUDA")

@@ -13,7 +13,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from winnow.data_pipelines.errors import StorageError
 from winnow.trainer.cluster.pods import GRACE_SECONDS
 from winnow.trainer.runtime.gpus import usable_gpus, why_gpus_are_unusable
-from winnow.trainer.runtime.stopping import PeerLost, Stopped
+from winnow.trainer.runtime.stopping import CannotCommunicate, PeerLost, Stopped
 
 # A replacement for a spot node can take hours, and waiting for it must not count as a failure.
 _RENDEZVOUS_SECONDS = 7 * 24 * 3600
@@ -62,6 +62,9 @@ def main(arguments: Sequence[str]) -> int:
     except SignalException:
         return Stopped.exit_code
     except DistError as error:
+        if options.node == 0:
+            print(f"winnow: The leader cannot open its meeting place. ({error})", file=sys.stderr)
+            return CannotCommunicate.exit_code
         print(f"winnow: Node {options.node} lost the leader. ({error})", file=sys.stderr)
         return PeerLost.exit_code
     return 0 if options.node == 0 or has_finished(train_arguments) else PeerLost.exit_code

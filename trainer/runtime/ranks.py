@@ -18,7 +18,7 @@ from winnow.data_pipelines.cores import usable_cores
 from winnow.data_pipelines.errors import StorageError, WinnowError, path_mistake
 from winnow.trainer.runtime.environment import listening_on_loopback
 from winnow.trainer.runtime.gpus import asking_cuda_itself, usable_gpus, warn_once_of_unusable_gpus
-from winnow.trainer.runtime.stopping import PeerLost
+from winnow.trainer.runtime.stopping import CannotCommunicate, PeerLost
 
 T = TypeVar("T")
 
@@ -81,8 +81,11 @@ class Ranks:
             raise WinnowError(f"{self.local_size} ranks were started on {gpus} GPUs. Start one for each GPU.")
         group = nullcontext() if dist.is_initialized() else self._own_group(timeout_seconds)
         interfaces = listening_on_loopback() if self.world_size == 1 else nullcontext()
+        have_met = False
         try:
             with self._torch_settings(), interfaces, group:
+                # NCCL connects in the first collective.
+                have_met = self.sum(torch.ones(1, device=self.device)).item() > 1
                 yield
         except torch.OutOfMemoryError as error:
             raise WinnowError(
@@ -91,10 +94,17 @@ class Ranks:
         except RuntimeError as error:
             # gloo's errors have no class of their own.
             if isinstance(error, dist.DistError) or re.search("gloo|pair closure", str(error), re.I):
-                raise PeerLost(
-                    f"Rank {self.rank} lost a peer. Run the same command again to resume. ({error})"
-                ) from error
+                raise self._explain(error, have_met) from error
             raise
+
+    def _explain(self, error: RuntimeError, have_met: bool) -> WinnowError:
+        is_own_fault = re.search("nccl(System|Internal|UnhandledCuda|Invalid)", str(error))
+        if have_met and not is_own_fault:
+            return PeerLost(f"Rank {self.rank} lost a peer. Run the same command again to resume. ({error})")
+        return CannotCommunicate(
+            f"Rank {self.rank} cannot communicate. Check that every rank started and can reach the others; "
+            f"on GPUs, NCCL_DEBUG=INFO says more. ({error})"
+        )
 
     @contextmanager
     def _torch_settings(self) -> Iterator[None]:

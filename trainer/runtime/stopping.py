@@ -1,4 +1,4 @@
-"""Why a healthy rank stops: a signal, the death of its launcher, or the loss of a peer."""
+"""Why a healthy rank stops: a signal, the death of its launcher, or peers that it cannot reach."""
 
 import os
 import signal
@@ -21,6 +21,12 @@ class PeerLost(WinnowError):
     """Another rank died or went silent. Nothing is wrong with this one, so the job may simply restart."""
 
     exit_code = 75
+
+
+class CannotCommunicate(WinnowError):
+    """The ranks never met, or NCCL failed by itself. That may last, so restarts must have a limit."""
+
+    exit_code = 76
 
 
 @contextmanager
