@@ -80,6 +80,13 @@ def test_the_published_settings():
     assert (cifar.batch_size, cifar.data.val_share, cifar.jocor.agreement) == (32, 0.1, 0.9)
 
 
+@pytest.mark.parametrize("name", ["clothing1m_snscl", "food101n_snscl"])
+def test_a_large_recipe_keeps_eight_gpus_busy(name):
+    recipe = load_recipe(name)
+    assert recipe.batch_size // 8 >= 128
+    assert recipe.optimizer.lr / recipe.batch_size == pytest.approx(0.01 / 256)
+
+
 def test_cifar100s_confusions_are_twenty_rings_of_five():
     assert sorted(CIFAR100_PAIRS.values()) == sorted(CIFAR100_PAIRS)
     assert len(CIFAR100_PAIRS) == 100
