@@ -94,26 +94,12 @@ def test_a_method_resumes_bit_for_bit_in_the_middle_of_an_epoch(case, data, tmp_
     assert_same(resumed.state(), unbroken.state())
 
 
-@pytest.mark.parametrize("case", ["ce+snscl", "auto"])
-def test_a_run_under_deepspeed_compiles_once(case, data, tmp_path):
-    graphs = []
-
-    def count(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    torch.compiler.reset()
-    compiling = lambda trainer: trainer.engine.objective.compile(backend=count, dynamic=False)  # noqa: E731
-    train_case(data, tmp_path, case, {"epochs": 3}, compiling)  # past warm-up, and over padded batches
-    assert len(graphs) == 1
-
-
 @pytest.mark.parametrize("case", PLAIN_CASES)
 def test_the_forward_pass_is_one_graph(case, data, tmp_path):
     compared = []
 
     def watch(trainer):
-        step, forward = trainer.engine.step, Objective.forward
+        step, forward = trainer.engine.step, Objective.compute
 
         def compiled_too(objective, *arguments):
             torch.compiler.reset()

@@ -14,6 +14,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 Weight = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
+CompileMode = Literal["off", "default", "reduce-overhead", "max-autotune"]
 MixtureRule = Literal["guarded", "paper"]
 TrackerName = Literal["tensorboard", "mlflow", "wandb"]
 
@@ -171,8 +172,8 @@ class MetricsSettings(Section):
 class RuntimeSettings(Section):
     precision: Literal["bf16", "fp32"] | None = None
     """Null: bf16 where the hardware has it, and int8 for a frozen vision transformer on a CPU with VNNI."""
-    compile: Literal["off", "default", "reduce-overhead", "max-autotune"] = "off"
-    """The mode of `torch.compile`; the last two use CUDA graphs. Only a GPU compiles."""
+    compile: CompileMode | None = None
+    """The mode of `torch.compile` on a GPU; the last two use CUDA graphs. Null: `default` for a long run."""
     device_batch_size: Count | None = None
     """The most images a rank takes at once; past it, gradients accumulate. Null: what fits."""
     timeout_seconds: Positive = 600.0

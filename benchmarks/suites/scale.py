@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import pytest
@@ -16,6 +17,8 @@ from benchmarks.processes import Process, run_python, run_winnow, set_flags
 from benchmarks.tables import Table, median_and_range
 from winnow import Dataset
 from winnow.data_pipelines.storage import locate, read_file, write_file
+from winnow.trainer.config import resolved
+from winnow.trainer.recipes.loading import load_recipe
 from winnow.trainer.runtime.stopping import Stopped
 
 # Random weights skip the pretrained backbone's pass over every image. Small images keep a step short.
@@ -27,9 +30,10 @@ _LARGE_RECIPE = {
 }
 _STORED_IMAGES = 1000
 _REQUEST_DELAY = 0.03
-_IMAGES_A_RANK = 256
-_ASSUMED_GIGABYTES_A_SECOND = {8: 200, 64: 25}  # by the number of GPUs: inside a node, and between nodes
-_ASSUMED_STEP_SECONDS = (0.05, 0.2)
+_SHIPPED = "clothing1m_snscl.json"
+_GPUS_A_NODE = 8
+_ASSUMED_GIGABYTES_A_SECOND = {8: 200, 16: 25}  # by the number of GPUs: inside a node, and between nodes
+_ASSUMED_IMAGES_A_SECOND = (2000, 6000)
 
 
 def million(bench: Bench) -> Table:
@@ -111,32 +115,58 @@ def object_store(bench: Bench) -> Table:
     return Table(["Reading", "Images/s"], rows, note)
 
 
+def step(bench: Bench) -> Table:
+    counts, setting = _step_counts(bench)
+    first, *_, last = counts["steps"]
+    rows: list[list[object]] = [
+        ["Operations outside compiled code", sum(last["operations"].values())],
+        ["Compiled graphs, not counting the backward pass", first["graphs"]],
+        ["Graph breaks", counts["graph_breaks"]],
+        ["Graphs compiled after the first step", sum(later["graphs"] for later in counts["steps"][1:])],
+        ["Obstacles to CUDA graphs", len(counts["unfit"])],
+        ["All-reduces", last["operations"]["allreduce_"]],
+        ["All-reduced, MB", f"{last['bytes']['allreduce'] / 1e6:.1f}"],
+        ["All-gathered, kB a rank", f"{last['bytes']['allgather'] / 1e3:.0f}"],
+    ]
+    return Table(["A step", "Count"], rows, f"{setting}, on two ranks, from warm-up to the epochs after it.")
+
+
 def collectives(bench: Bench) -> Table:
-    batch = {"batch_size": 2 * _IMAGES_A_RANK, "runtime.device_batch_size": _IMAGES_A_RANK}
-    settings = bench.training_settings(_LARGE_RECIPE | batch | {"epochs": 1, "warmup_epochs": 0})
-    sent = bench.measured(_bytes_of_a_step, generated.packed(bench, 2 * _IMAGES_A_RANK), settings)
+    counts, setting = _step_counts(bench)
+    sent, batch_size = counts["steps"][-1]["bytes"], _shipped_batch_size()
     rows = []
     for gpus, bandwidth in _ASSUMED_GIGABYTES_A_SECOND.items():
-        moved = (gpus - 1) / gpus * (2 * sent["allreduce"] + gpus * sent["allgather"])  # a rank, in a ring
-        added = moved / (bandwidth * 1e9)
-        efficiencies = [f"{step / (step + added):.0%}" for step in _ASSUMED_STEP_SECONDS]
-        rows.append([gpus, f"{bandwidth} GB/s", f"{1000 * added:.1f} ms", *efficiencies])
-    header = ["GPUs", "Assumed bandwidth", "Estimated time added to a step"]
-    header += [f"Estimated efficiency if a step takes {1000 * step:.0f} ms" for step in _ASSUMED_STEP_SECONDS]
-    note = (
-        f"Counted for `{settings['model.name']}` with `{settings['method']}` and {_IMAGES_A_RANK} images a "
-        f"rank: {sent['allreduce'] / 1e6:.1f} MB all-reduced, and {sent['allgather'] / 1e3:.0f} kB a rank "
-        "all-gathered."
-    )
-    return Table(header, rows, note)
+        # By a rank, in a ring. What is gathered depends on the whole batch, however it is shared.
+        moved = (gpus - 1) / gpus * (2 * sent["allreduce"] + _GPUS_A_NODE * sent["allgather"])
+        added, images = moved / (bandwidth * 1e9), batch_size // gpus
+        efficiencies = [f"{images / (images + speed * added):.0%}" for speed in _ASSUMED_IMAGES_A_SECOND]
+        rows.append([gpus, images, f"{bandwidth} GB/s", f"{1000 * added:.1f} ms", *efficiencies])
+    header = ["GPUs", "Images a GPU", "Assumed bandwidth", "Estimated time added to a step"]
+    header += [f"Estimated efficiency if a GPU does {speed:,} images/s" for speed in _ASSUMED_IMAGES_A_SECOND]
+    return Table(header, rows, f"`{_SHIPPED}` has a batch of {batch_size:,}. Bytes are for {setting}.")
 
 
-def _bytes_of_a_step(dataset: Path, settings: Settings) -> dict[str, int]:
+def _shipped_batch_size() -> int:
+    return resolved(load_recipe(_SHIPPED).batch_size)
+
+
+def _step_counts(bench: Bench) -> tuple[dict[str, Any], str]:
+    """Two ranks of a node that runs the shipped recipe, for three epochs of one step."""
+    images = _shipped_batch_size() // _GPUS_A_NODE
+    run = {"batch_size": 2 * images, "runtime.device_batch_size": images, "runtime.precision": "bf16"}
+    # A head that learns faster, as on pretrained weights, is one more group for the optimizer.
+    settings = bench.training_settings(_LARGE_RECIPE | run | {"optimizer.head_lr_factor": 2})
+    settings |= {"epochs": 3, "warmup_epochs": 1}
+    counts = bench.measured(_count_steps, generated.packed(bench, 2 * images), settings)
+    return counts, f"`{settings['model.name']}` with `{settings['method']}` and {images} images a rank"
+
+
+def _count_steps(dataset: Path, settings: Settings) -> dict[str, Any]:
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
     on_cpus = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as out:
-        rank = ("-m", "benchmarks.collectives", "--data", dataset, "--out", out, *set_flags(settings))
-        return json.loads(printed(run_python(*torchrun, *rank, environment=on_cpus), "collective bytes"))
+        rank = ("-m", "benchmarks.step_counts", "--data", dataset, "--out", out, *set_flags(settings))
+        return json.loads(printed(run_python(*torchrun, *rank, environment=on_cpus), "step counts"))
 
 
-TABLES = {"million": million, "object-store": object_store, "collectives": collectives}
+TABLES = {"million": million, "object-store": object_store, "step": step, "collectives": collectives}

@@ -22,6 +22,7 @@ from winnow.data_pipelines.loading.views import CENTRAL, Framing
 from winnow.trainer.commands.train import train
 from winnow.trainer.config import RuntimeSettings
 from winnow.trainer.runs.folder import RunFolder
+from winnow.trainer.runtime.compiling import build_trial_kernel
 from winnow.trainer.runtime.device import CORES_PER_GPU, use_bf16
 from winnow.trainer.runtime.environment import listening_on_loopback
 from winnow.trainer.runtime.gpus import usable_gpus, why_gpus_are_unusable
@@ -154,7 +155,7 @@ def _precision(ranks: Ranks) -> _Found:
 def _compiler(ranks: Ranks) -> _Found:
     if not ranks.on_gpu:
         return _Found("not needed on a CPU")
-    torch.compile(lambda values: values.sin() + 1)(torch.zeros(8, device=ranks.device)).sum().item()
+    build_trial_kernel(ranks.device)
     return _Found("torch.compile builds a kernel")
 
 

@@ -1,7 +1,7 @@
 """What a training method is to the loop."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, get_type_hints
 
 import torch
@@ -13,6 +13,7 @@ from winnow.trainer.config import MethodSettings, Recipe
 from winnow.trainer.methods.divergences import cross_entropy
 from winnow.trainer.models.feature_file import FeatureFile
 from winnow.trainer.models.network import Network
+from winnow.trainer.runtime.compiling import Compiler
 from winnow.trainer.runtime.ranks import Ranks
 from winnow.trainer.samples.table import SampleTable
 
@@ -31,6 +32,7 @@ class Context:
     training_features: Callable[[Network], FeatureFile]
     trusted_images: Callable[[int, int], tuple[Tensor, Tensor]]  # (epoch, how many) to images and labels
     has_trained_head: bool = False  # from an earlier run, for every class
+    compiled: Compiler = field(default_factory=Compiler)  # compiles a function, if the run compiles
 
 
 class Traits(NamedTuple):
@@ -84,13 +86,13 @@ class Output(NamedTuple):
 class Step:
     """A step's learning rate and random numbers.
 
-    A slot of the global batch gets the same numbers on any number of ranks.
+    `lanes` are slots of the global batch. Each gets the same numbers on any number of ranks.
     """
 
     def __init__(self, key: tuple[int, ...], lanes: Tensor, batch_size: int, lr: float) -> None:
         self.lr = lr  # of the backbone
         self._key = key
-        self._lanes = lanes % batch_size
+        self._lanes = lanes
         self._batch_size = batch_size
 
     def uniform(self, name: str, *shape: int) -> Tensor:
@@ -110,7 +112,8 @@ class Method(nn.Module):
     """The loop calls the hooks, `start` to `end_epoch`, in the order that they are written.
 
     From `prepare` to `after_update` nothing may make the host wait for the device: no `.item()`, and no
-    shape that depends on data. `forward` is compiled, and runs under autocast.
+    shape that depends on data. `forward` is compiled, and runs under autocast. The other hooks are not;
+    they can hand their tensor work to `context.compiled`.
     """
 
     settings: MethodSettings  # annotate this with a subclass to get a section of the recipe

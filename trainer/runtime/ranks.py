@@ -16,6 +16,7 @@ from torch import Tensor
 
 from winnow.data_pipelines.cores import usable_cores
 from winnow.data_pipelines.errors import StorageError, WinnowError, path_mistake
+from winnow.trainer.runtime.compiling import lasting_kernel_cache
 from winnow.trainer.runtime.environment import listening_on_loopback
 from winnow.trainer.runtime.gpus import asking_cuda_itself, usable_gpus, warn_once_of_unusable_gpus
 from winnow.trainer.runtime.stopping import CannotCommunicate, PeerLost
@@ -114,6 +115,7 @@ class Ranks:
             restore.enter_context(torch.random.fork_rng([self.device] if self.on_gpu else []))
             if self.on_gpu:
                 restore.enter_context(torch.cuda.device(self.device))
+                restore.enter_context(lasting_kernel_cache())
                 restore.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
                 torch.backends.cudnn.benchmark = True
             elif self.local_size > 1:

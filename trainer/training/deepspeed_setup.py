@@ -47,11 +47,13 @@ def wrap_in_deepspeed(
     micro_batch: int,
     accumulation: int,
     ranks: Ranks,
+    bf16: bool,
 ) -> Any:
     config = {
         "train_micro_batch_size_per_gpu": micro_batch,
         "gradient_accumulation_steps": accumulation,
         "gradient_clipping": 0.0,
+        "communication_data_type": "bf16" if bf16 else "fp32",
         "timers": {"throughput": {"enabled": False}},
     }
     module.to(memory_format=torch.contiguous_format)  # DeepSpeed cannot broadcast channels_last weights
@@ -71,7 +73,7 @@ def wrap_in_deepspeed(
             model=module, optimizer=optimizer, config=config | section, mpu=_DataParallelOnly()
         )
     module.to(memory_format=torch.channels_last)
-    engine.enable_backward_allreduce = ranks.world_size > 1
+    engine.enable_backward_allreduce = False  # `GradientBuffer` asks for it
     return engine
 
 

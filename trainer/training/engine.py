@@ -1,4 +1,7 @@
-"""One optimizer step: forward and backward passes, one all-gather, the update. The host never waits in it."""
+"""One optimizer step: forward and backward passes, one all-gather, the update. The host never waits in it.
+
+Work on small tensors is compiled too, because a host launches it more slowly than a GPU does it.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +17,9 @@ from winnow.trainer.methods.base import Batch, Method, Step
 from winnow.trainer.models.capacity import images_that_fit
 from winnow.trainer.models.optimizer import build_optimizer, create_state
 from winnow.trainer.runtime.device import autocast
+from winnow.trainer.samples.table import SampleTable
 from winnow.trainer.training.deepspeed_setup import wrap_in_deepspeed
+from winnow.trainer.training.gradient_buffer import GradientBuffer
 from winnow.trainer.training.state import flatten_state, require_whole_state
 
 
@@ -38,13 +43,18 @@ class Forward(NamedTuple):
 class Objective(nn.Module):
     """The unit that DeepSpeed wraps and that is compiled. Autocast is inside, or DeepSpeed would undo it."""
 
-    def __init__(self, method: Method, batch_size: int) -> None:
+    def __init__(self, method: Method, batch_size: int, cuda_graphs: bool) -> None:
         super().__init__()
         self.method = method
         self.bf16 = method.context.bf16
         self.batch_size = batch_size
+        self.world_size = method.context.ranks.world_size
+        self._compute = method.context.compiled(Objective.compute, cuda_graphs)
 
     def forward(self, batch: Batch, inputs: Any) -> Forward:
+        return self._compute(self, batch, inputs)
+
+    def compute(self, batch: Batch, inputs: Any) -> Forward:
         with autocast(batch.views.device, self.bf16):
             output = self.method(batch, inputs)
         terms = {
@@ -52,7 +62,8 @@ class Objective(nn.Module):
             for name, loss in output.losses.items()
         }
         return Forward(
-            torch.stack(list(terms.values())).sum(),
+            # DeepSpeed averages over the ranks; each loss is already a share of the whole.
+            torch.stack(list(terms.values())).sum() * self.world_size,
             {name: term.detach() for name, term in terms.items()},
             output.logits.detach(),
             None if output.columns is None else output.columns.detach(),
@@ -72,12 +83,19 @@ class Engine:
         self.micro_batch = max(2, -(-share // self.accumulation))  # BatchNorm needs two
         lane_count = self.micro_batch * self.accumulation
         self.lanes = torch.arange(lane_count) + ranks.rank * lane_count
-        self._device_lanes = self.lanes.to(ranks.device)
+        self._device_lanes = (self.lanes % self.batch_size).to(ranks.device)
 
-        self.objective = objective = Objective(method, self.batch_size)
+        # A CUDA graph's replay would overwrite the gradients accumulated so far.
+        objective = Objective(method, self.batch_size, cuda_graphs=self.accumulation == 1)
         self.optimizer = build_optimizer(method, recipe.optimizer)
         self._deepspeed = wrap_in_deepspeed(
-            objective, self.optimizer, recipe.deepspeed, self.micro_batch, self.accumulation, ranks
+            objective,
+            self.optimizer,
+            recipe.deepspeed,
+            self.micro_batch,
+            self.accumulation,
+            ranks,
+            method.context.bf16,
         )
         self._optimizers = [self.optimizer, *method.needs.optimizers]
         for optimizer in self._optimizers:
@@ -92,9 +110,11 @@ class Engine:
             for statistic in (module.running_mean, module.running_var)
             if statistic is not None
         ]
-        if ranks.on_gpu and recipe.runtime.compile != "off":
-            # A CUDA graph's replay would overwrite the gradients accumulated so far.
-            objective.compile(mode=recipe.runtime.compile if self.accumulation == 1 else None, dynamic=False)
+        self._buffer = GradientBuffer(self._trained, self._deepspeed) if ranks.world_size > 1 else None
+
+        compiled = method.context.compiled
+        self._given, self._message = compiled(_given), compiled(_message)
+        self._record = compiled(method.context.table.record)
 
     def step(self, images: Images, key: tuple[int, ...], lr: float, status: Sequence[float]) -> StepResult:
         """Train on this rank's share of a batch. `status` rides along to every rank."""
@@ -105,23 +125,22 @@ class Engine:
         for index in range(self.accumulation):
             part = slice(index * self.micro_batch, (index + 1) * self.micro_batch)
             forward = self._forward(images, part, Step(key, self._device_lanes[part], self.batch_size, lr))
-            losses.append(torch.stack(list(forward.terms.values())))
-            shares += [_side_by_side(forward.shared)] if forward.shared else []
+            losses.append(forward.terms)
+            shares += [forward.shared] if forward.shared else []
             is_last = index == self.accumulation - 1
             if is_last:
                 own = torch.tensor(status, dtype=torch.float32, pin_memory=ranks.on_gpu)
-                head = torch.cat([own.to(ranks.device, non_blocking=True), torch.stack(losses).sum(dim=0)])
+                message = self._message(own.to(ranks.device, non_blocking=True), losses, shares)
                 # Started here, so that it overlaps the backward pass.
-                gathered = ranks.start_gather(torch.cat([head, *(share.flatten() for share in shares)]))
-            # DeepSpeed averages over ranks and accumulation steps; each loss is already a share of the whole.
-            self._deepspeed.backward(forward.loss * (ranks.world_size * self.accumulation))
+                gathered = ranks.start_gather(message)
+            self._deepspeed.backward(forward.loss, scale_wrt_gas=False)
             if not is_last:
                 self._deepspeed.step()  # only counts the micro-batch
 
         skipped = self._update(lr)
         if statistics is not None:
             self._restore_statistics(statistics, skipped)
-        heads, tails = gathered().tensor_split([len(head)], dim=1)
+        heads, tails = gathered().tensor_split([len(status) + len(forward.terms)], dim=1)
         self.method.after_update(_taken_apart(tails, forward.shared, self.batch_size) if shares else {})
         return StepResult(tuple(forward.terms), torch.cat([heads, skipped.expand(len(heads), 1)], dim=1))
 
@@ -141,22 +160,19 @@ class Engine:
         }
 
     def _forward(self, images: Images, part: slice, step: Step) -> Forward:
-        table = self.method.context.table
         rows, mask = images.rows[part], images.mask[part]
-        labels = table.labels[rows].long()
-        targets = torch.zeros(len(rows), table.class_count, device=rows.device)
-        batch = Batch(images.views[:, part], rows, mask, labels, targets.scatter_(1, labels[:, None], 1.0))
+        batch = Batch(images.views[:, part], rows, mask, *self._given(self.method.context.table, rows))
         forward = self._deepspeed(batch, self.method.prepare(batch, step))
-        table.record(rows, images.scored[part], forward.logits, forward.columns)
+        self._record(rows, images.scored[part], forward.logits, forward.columns)
         return forward
 
     def _update(self, lr: float) -> Tensor:
-        for parameter in self._trained:
-            if parameter.grad is None:  # DeepSpeed does the same, but only when there are several ranks
-                parameter.grad = torch.zeros_like(parameter)
+        gradients = [_gradient(parameter) for parameter in self._trained]
+        if self._buffer:
+            self._buffer.average(gradients)
         self.method.before_update()
         # Gradients are the same on every rank by now, so all skip a non-finite step together.
-        skipped = ~nn.utils.get_total_norm([parameter.grad for parameter in self._trained]).isfinite()
+        skipped = ~(nn.utils.get_total_norm([parameter.grad for parameter in self._trained]) < torch.inf)
         self.optimizer.found_inf = skipped.float()  # type: ignore[attr-defined]
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_factor"]
@@ -174,6 +190,26 @@ class Engine:
         method, size = self.method, resolved(recipe.data.image_size)
         fitting = images_that_fit(method.network, size, self.ranks, method.context.bf16)
         return max(2, fitting // max(method.needs.forward_passes, method.needs.views))
+
+
+def _given(table: SampleTable, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows' labels, and the same as one-hot targets."""
+    labels = table.labels[rows].long()
+    targets = torch.zeros(len(rows), table.class_count, device=rows.device)
+    return labels, targets.scatter_(1, labels[:, None], 1.0)
+
+
+def _gradient(parameter: Tensor) -> Tensor:
+    """Zero for a parameter that the loss did not use."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
+def _message(status: Tensor, losses: list[dict[str, Tensor]], shares: list[dict[str, Tensor]]) -> Tensor:
+    """What a rank tells the others, from the losses and shared rows of each of its micro-batches."""
+    totals = torch.stack([torch.stack(list(terms.values())) for terms in losses]).sum(dim=0)
+    return torch.cat([status, totals, *(_side_by_side(shared).flatten() for shared in shares)])
 
 
 def _side_by_side(shared: dict[str, Tensor]) -> Tensor:

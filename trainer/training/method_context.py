@@ -13,6 +13,8 @@ from winnow.data_pipelines.loading.views import DRAWS_PER_VIEW
 from winnow.data_pipelines.randomness import keyed_rng
 from winnow.trainer.config import resolved
 from winnow.trainer.methods.base import Context
+from winnow.trainer.runtime.compiling import Compiler
+from winnow.trainer.training.compile_mode import compile_mode
 from winnow.trainer.training.job import Job
 from winnow.trainer.training.results import Judgement
 
@@ -30,6 +32,7 @@ def method_context(job: Job, by_probe: Judgement | None) -> Context:
         training_features=lambda network: job.passes.features(network, job.data.train),
         trusted_images=partial(decode_trusted, job),
         has_trained_head=bool(job.earlier and not job.earlier.new_classes),
+        compiled=Compiler(compile_mode(job)),
     )
 
 

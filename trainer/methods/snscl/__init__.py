@@ -45,6 +45,7 @@ class SNSCL(Extension):
         )
         # A tensor, so that the end of warm-up compiles nothing anew.
         self.register_buffer("contrasting", torch.zeros(()), persistent=False)
+        self._correct, self._push = self.context.compiled(correct), self.context.compiled(self.queue.push)
 
     @property
     def needs(self) -> Needs:
@@ -68,10 +69,8 @@ class SNSCL(Extension):
         self.contrasting.fill_(not self.warming_up)
 
     def prepare(self, batch: Batch, step: Step) -> Inputs:
-        settings, admitted = self.settings, batch.mask
-        if settings.weighted_queue:
-            admitted = admitted & (step.uniform("admission") < self.correction.weights(batch.rows))
-        targets = self.correction.targets(batch) if settings.correct_labels else batch.targets
+        settings = self.settings
+        targets, admitted = self._correct(batch, self.correction, settings, step.uniform("admission"))
         return Inputs(
             targets,
             admitted,
@@ -106,7 +105,7 @@ class SNSCL(Extension):
         return output._replace(losses=output.losses | losses, shared=(output.shared or {}) | shared)
 
     def after_update(self, shared: dict[str, Tensor]) -> None:
-        self.queue.push(shared["keys"], shared["key_classes"], shared["keys_admitted"])
+        self._push(shared["keys"], shared["key_classes"], shared["keys_admitted"])
         follow(self.key_embedder.parameters(), self.embedder.parameters(), self.settings.key_momentum)
         if self.key_network:
             follow(self.key_network.parameters(), self.network.parameters(), self.settings.key_momentum)
@@ -116,6 +115,15 @@ class SNSCL(Extension):
         super().end_epoch(epoch)
         if epoch + 1 >= self.context.warmup_epochs:
             self.correction.update()
+
+
+def correct(
+    batch: Batch, correction: Correction, settings: SNSCLSettings, draws: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each image's target, and whether its key may enter the queue."""
+    targets = correction.targets(batch) if settings.correct_labels else batch.targets
+    is_chosen = draws < correction.weights(batch.rows)
+    return targets, batch.mask & is_chosen if settings.weighted_queue else batch.mask
 
 
 @torch.no_grad()
