@@ -12,6 +12,7 @@ QuaRot (Ashkboos et al., 2024). A normalised token then has nearly Gaussian chan
 """
 
 import copy
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,7 +25,8 @@ from torch import Tensor, nn
 from winnow.trainer.models.network import Network
 
 _STEP = 4 / 127  # of a normalised token, which is clipped at four deviations
-_CENTRED, _MOSTLY_POSITIVE = 128, 24  # the bytes that stand for zero; GELU never falls below -0.17
+_CENTRED, _MOSTLY_POSITIVE = 128, 24  # the bytes that stand for zero
+_LOWEST_GELU = -0.17
 _ROUNDER = 1.5 * 2**23  # a float this large holds the nearest integer in its lowest bits
 
 
@@ -75,21 +77,32 @@ class _Block:
         attention = block.attn
         self._heads, self._attention_type = attention.num_heads, attention_type
         gains = torch.ones(3, attention.qkv.out_features // 3)
-        gains[0] = attention.scale
+        gains[0] = attention.scale / math.log(2)
         self._qkv = _Reader(block.norm1, attention.qkv, gains.flatten())
-        self._projection = _Writer(attention.proj, block.ls1, _CENTRED)
+        self._projection = _Writer(attention.proj, block.ls1, after_gelu=False)
         self._expansion = _Reader(block.norm2, block.mlp.fc1, torch.ones(1))
-        self._contraction = _Writer(block.mlp.fc2, block.ls2, _MOSTLY_POSITIVE)
+        self._contraction = _Writer(block.mlp.fc2, block.ls2, after_gelu=True)
 
     def __call__(self, tokens: Tensor, wanted: int | None) -> Tensor:
         """The first `wanted` tokens, or all. Overwrites `tokens`."""
         qkv = self._qkv(tokens, self._attention_type).unflatten(2, (3, self._heads, -1))
         queries, keys, values = qkv.permute(2, 0, 3, 1, 4).contiguous()
-        # Faster than torch's fused attention for a few hundred tokens.
-        weights = (queries[:, :, :wanted] @ keys.mT).float().softmax(dim=3).to(values.dtype)
-        mixed = (weights @ values).transpose(1, 2).flatten(2).float()
+        mixed = _attention(queries[:, :, :wanted], keys, values)
         tokens = self._projection.add_to(tokens[:, :wanted], mixed)
         return self._contraction.add_to(tokens, self._expansion(tokens, torch.float32, gelu=True))
+
+
+def _attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """[images, tokens, width] in fp32, with scores in bits. Faster than torch's for a few hundred tokens."""
+    scores = queries @ keys.mT
+    # Subtracting each row's largest score takes longer than the rest, and few rows need it.
+    weights = scores.exp2()
+    totals = weights.sum(dim=3).float()
+    extreme = (totals.log2().abs() > 64).nonzero(as_tuple=True)
+    weights[extreme] = (scores[extreme].float() * math.log(2)).softmax(dim=1).to(weights.dtype)
+    totals[extreme] = 1
+    mixed = (weights @ values).transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+    return mixed.mul_(1 / totals.mT[..., None]).flatten(2)
 
 
 class _Reader:
@@ -102,24 +115,25 @@ class _Reader:
 
     def __call__(self, tokens: Tensor, dtype: torch.dtype, gelu: bool = False) -> Tensor:
         steps = F.layer_norm(tokens, tokens.shape[-1:], self._to_steps, eps=self._eps).clamp_(-127, 127)
-        return self._weight.times(steps, _CENTRED, self._bias, dtype, gelu)
+        return self._weight.times(steps.add_(_ROUNDER + _CENTRED), _CENTRED, self._bias, dtype, gelu)
 
 
 class _Writer:
     """A linear layer and its layer scale, whose output is added to rotated tokens."""
 
-    def __init__(self, linear: nn.Linear, scale: LayerScale | nn.Identity, zero: int) -> None:
+    def __init__(self, linear: nn.Linear, scale: LayerScale | nn.Identity, after_gelu: bool) -> None:
         gains = scale(torch.ones(linear.out_features))
         self._weight = _Int8Weight(_rotated(linear.weight.T * gains).T, torch.ones(1))
         self._bias = _rotated(linear(torch.zeros(linear.in_features)) * gains)
-        self._zero = zero
+        self._after_gelu, self._zero = after_gelu, _MOSTLY_POSITIVE if after_gelu else _CENTRED
+        self._rounder = torch.full((linear.in_features,), _ROUNDER + self._zero)
 
     def add_to(self, tokens: Tensor, inputs: Tensor) -> Tensor:
         """Overwrites both. Each token's inputs have a scale of their own."""
-        above, below = inputs.amax(2, keepdim=True), inputs.amin(2, keepdim=True)
-        step = torch.maximum(above / (255 - self._zero), below / -self._zero).clamp_(min=1e-20)
-        outputs = self._weight.times(inputs.mul_(1 / step), self._zero)
-        return tokens.add_(outputs.mul_(step)).add_(self._bias)
+        lowest = _LOWEST_GELU if self._after_gelu else inputs.amin(2, keepdim=True).clamp_(max=-1e-20)
+        step = (inputs.amax(2, keepdim=True) / (255 - self._zero)).clamp_(min=lowest / -self._zero)
+        rounded = torch.addcmul(self._rounder, inputs, 1 / step, out=inputs)
+        return tokens.addcmul_(self._weight.times(rounded, self._zero), step).add_(self._bias)
 
 
 class _Int8Weight:
@@ -132,15 +146,15 @@ class _Int8Weight:
 
     def times(
         self,
-        steps: Tensor,
+        rounded: Tensor,
         zero: int,
         bias: Tensor | None = None,
         dtype: torch.dtype = torch.float32,
         gelu: bool = False,
     ) -> Tensor:
-        """Overwrites `steps`, which must lie between -`zero` and 255 - `zero`."""
+        """`rounded` holds `_ROUNDER` plus a byte, of which `zero` stands for zero."""
         # Unsigned, because oneDNN takes a thousand times as long over signed bytes with packed weights.
-        inputs = steps.add_(_ROUNDER + zero).view(torch.int32).to(torch.uint8)
+        inputs = rounded.view(torch.int32).to(torch.uint8)
         activation: tuple[str, list[float], str] = ("gelu", [], "none") if gelu else ("none", [], "")
         return torch.ops.onednn.qlinear_pointwise(
             inputs, 1.0, zero, self._packed, self._scales, self._zeros, bias, 1.0, 0, dtype, *activation
