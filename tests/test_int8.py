@@ -1,14 +1,21 @@
 """Vision transformers in int8."""
 
+import json
+
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
 
+from tests.tiny import TINY, with_weights
+from winnow import audit, predict, train
+from winnow.trainer.commands.predict import classifier
 from winnow.trainer.config import RuntimeSettings
-from winnow.trainer.models.int8 import Int8Blocks, with_int8
+from winnow.trainer.models.int8 import Int8Blocks, is_close_call, with_int8
 from winnow.trainer.models.network import Network
+from winnow.trainer.runs.folder import RunFolder
 from winnow.trainer.runtime.device import autocast, use_int8
+from winnow.trainer.training.kept_features import backbone_of, parts_of
 
 CPU = torch.device("cpu")
 needs_vnni = pytest.mark.skipif(not use_int8(RuntimeSettings(), CPU), reason="this CPU has no VNNI")
@@ -62,6 +69,55 @@ def test_blocks_give_each_image_the_same_tokens_in_any_batch(bf16):
     assert together[0].isnan().all()
     assert torch.equal(together[2:], torch.cat([fast(one) for one in tokens[2:].split(1)]))
     assert (together[2:] - blocks(tokens[2:])).norm() < 0.03 * together[2:].norm()
+
+
+@needs_vnni
+@pytest.mark.parametrize("sign", [1, -1])
+@torch.no_grad()
+def test_attention_scores_may_be_huge(sign):
+    """Their exponentials overflow, or all vanish."""
+    blocks, tokens = transformer().model.blocks[:1], torch.randn(2, 17, 64)
+    qkv = blocks[0].attn.qkv
+    qkv.weight[:64], qkv.bias[:64], qkv.bias[64:128] = 0, 1, sign * 30
+    expected = blocks(tokens) - tokens
+    assert (Int8Blocks(blocks, bf16=False)(tokens) - tokens - expected).norm() < 0.05 * expected.norm()
+
+
+def test_a_close_call_is_near_a_boundary_however_large_the_weights():
+    head = torch.nn.Linear(3, 3, bias=False)
+    features = torch.tensor([[1, 0.999, 0], [1, 0.9, 0.9], [0, 999, 1000]])
+    for scale in (0.001, 1000):
+        head.weight.data = scale * torch.eye(3)
+        assert is_close_call(features, head(features), head).tolist() == [True, False, True]
+
+
+@needs_vnni
+def test_predict_gives_close_calls_their_floating_point_answers(shapes, tmp_path, monkeypatch):
+    train(shapes, tmp_path, method="ce", settings=TINY | {"model.name": "test_vit", "epochs": 1})
+    monkeypatch.setattr(classifier, "inference_batch_size", lambda *_: 8)
+    monkeypatch.setattr(classifier, "use_bf16", lambda *_: False)
+
+    def chances(is_close):
+        monkeypatch.setattr(classifier, "is_close_call", lambda features, *_: is_close(len(features)))
+        return torch.tensor([chance for *_, chance in predict(tmp_path, shapes)])
+
+    in_int8, mixed = chances(torch.zeros), chances(lambda count: torch.arange(count) % 2)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"runtime": {"precision": "fp32"}}))
+    exact = chances(torch.zeros)
+    assert 1e-4 < (in_int8 - exact).abs().max() < 0.05
+    assert torch.equal(mixed[::2], in_int8[::2])
+    assert (mixed - exact)[1::2].abs().max() < 1e-5
+
+
+@needs_vnni
+def test_features_of_two_precisions_are_kept_apart(shapes, tmp_path):
+    settings = with_weights("test_vit", tmp_path) | {"data.image_size": 32, "metrics.port": None}
+    hashes = set()
+    for precision in (None, "bf16", "fp32"):
+        audit(shapes, out := tmp_path / str(precision), settings=settings | {"runtime.precision": precision})
+        hashes |= {backbone_of(part) for part in parts_of(RunFolder(out))}
+    assert len(hashes) == 3
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,8 @@ _STEP = 4 / 127  # of a normalised token, which is clipped at four deviations
 _CENTRED, _MOSTLY_POSITIVE = 128, 24  # the bytes that stand for zero
 _LOWEST_GELU = -0.17
 _ROUNDER = 1.5 * 2**23  # a float this large holds the nearest integer in its lowest bits
+_RIVALS = 4
+_CLOSE = 0.004  # of the features' length
 
 
 def with_int8(network: Network, bf16: bool) -> Network:
@@ -38,6 +40,14 @@ def with_int8(network: Network, bf16: bool) -> Network:
     only_class_token = model.global_pool == "token" and model.attn_pool is None
     blocks = Int8Blocks(model.blocks, bf16, only_class_token)
     return _replacing(network, model=_replacing(model, blocks=blocks))
+
+
+def is_close_call(features: Tensor, logits: Tensor, classifier: nn.Linear) -> Tensor:
+    """Whether int8's error could have moved an image's features across a boundary of its likeliest class."""
+    top = logits.topk(min(_RIVALS + 1, logits.shape[1]))
+    weights = classifier.weight.detach()[top.indices]
+    distances = (top.values[:, :1] - top.values[:, 1:]) / (weights[:, :1] - weights[:, 1:]).norm(dim=2)
+    return (distances < _CLOSE * features.norm(dim=1, keepdim=True)).any(dim=1)
 
 
 def is_quantisable(block: Any) -> bool:

@@ -19,9 +19,11 @@ from winnow.data_pipelines.prefetch import map_ahead
 from winnow.data_pipelines.sources.base import Entry
 from winnow.trainer.commands.predict.inputs import Inputs, LeftOut
 from winnow.trainer.config import RuntimeSettings
+from winnow.trainer.models.int8 import is_close_call, with_int8
+from winnow.trainer.models.network import Network
 from winnow.trainer.models.weights import load_delivered_network
 from winnow.trainer.runs.folder import RunFolder
-from winnow.trainer.runtime.device import autocast, inference_batch_size, use_bf16
+from winnow.trainer.runtime.device import autocast, inference_batch_size, use_bf16, use_int8
 from winnow.trainer.runtime.ranks import Ranks
 
 _IMAGES_PER_TASK = 16
@@ -43,7 +45,13 @@ class Classifier:
         self._network = load_delivered_network(run, own_model).to(self._device).eval()
         self._network.to(memory_format=torch.channels_last)
         self._decoder = make_decoder(None, self._device, ranks.decoding_threads)
-        self._bf16 = use_bf16(RuntimeSettings(), self._device)
+        # A run's bf16 suited the machine that trained it, but fp32 suits any.
+        is_fp32 = run.read_config().get("runtime", {}).get("precision") == "fp32"
+        runtime = RuntimeSettings(precision="fp32" if is_fp32 else None)
+        self._bf16 = use_bf16(runtime, self._device)
+        self._fast = (
+            with_int8(self._network, self._bf16) if use_int8(runtime, self._device) else self._network
+        )
 
     def rank(self, inputs: Inputs, top_k: int) -> Ranking:
         """Each image's `top_k` likeliest classes, or all if there are fewer."""
@@ -64,12 +72,35 @@ class Classifier:
                     digests.append(image_digest(image.content))
                     yield image
 
-        images, done = usable(), 0
-        while batch := list(islice(images, size)):
-            top = self._probabilities(batch, size).topk(shape[1])
-            rows, done = slice(done, done + len(batch)), done + len(batch)
+        for rows, logits in self._logits(usable(), size):
+            top = logits.softmax(dim=1).topk(shape[1])
             classes[rows], probabilities[rows] = top.indices.cpu().numpy(), top.values.cpu().numpy()
-        return Ranking(entries, digests, classes[:done], probabilities[:done], left_out)
+        return Ranking(entries, digests, classes[: len(entries)], probabilities[: len(entries)], left_out)
+
+    def _logits(self, images: Iterator[PreparedImage], size: int) -> Iterator[tuple[list[int], Tensor]]:
+        """Positions and their logits. A close call in int8 comes again later, in floating point."""
+        close: dict[int, Tensor] = {}
+        done = 0
+        while batch := list(islice(images, size)):
+            pixels = self._pixels(batch, size)
+            features, logits = self._apply(self._fast, pixels)
+            rows, done = list(range(done, done + len(batch))), done + len(batch)
+            yield rows, logits
+            if self._fast is not self._network:
+                doubted = is_close_call(features, logits, self._network.classifier).tolist()
+                close |= {rows[at]: pixels[at].clone() for at in range(len(rows)) if doubted[at]}
+            if len(close) >= size:
+                yield self._again(close)
+                close = {}
+        if close:
+            yield self._again(close)
+
+    def _again(self, pixels: dict[int, Tensor]) -> tuple[list[int], Tensor]:
+        return list(pixels), self._apply(self._network, torch.stack(list(pixels.values())))[1]
+
+    def _apply(self, network: Network, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.inference_mode(), autocast(self._device, self._bf16):
+            return network(pixels.permute(0, 3, 1, 2))
 
     def _read_ahead(self, inputs: Inputs, batch_size: int) -> Iterator[PreparedImage | str]:
         entries = inputs.entries
@@ -81,10 +112,9 @@ class Classifier:
                 yield from images
                 bar.update(len(images))
 
-    def _probabilities(self, images: list[PreparedImage], batch_size: int) -> Tensor:
+    def _pixels(self, images: list[PreparedImage], batch_size: int) -> Tensor:
         padded = list(islice(cycle(images), batch_size))  # DALI starts anew for each length
         width, height = np.array([(image.width, image.height) for image in padded]).T
         boxes = Framing(self.info.image_size, self.info.crop_share).boxes(width, height, CENTRAL)
         pixels = self._decoder([memoryview(image.content) for image in padded], boxes, self.info.image_size)
-        with torch.inference_mode(), autocast(self._device, self._bf16):
-            return self._network(pixels[0, : len(images)].permute(0, 3, 1, 2))[1].softmax(dim=1)
+        return pixels[0, : len(images)]
