@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Sequence
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -124,6 +125,15 @@ def link_first_images(
         (out / images.name).mkdir(parents=True)
         for image in sorted(images.iterdir())[:images_a_class]:
             (out / images.name / image.name).symlink_to(image)
+
+
+def link_splits_together(out: Path, folder: Path, count: int, classes: int) -> None:
+    """Class folders of `count` images from `train` and `test`, which the classes supply in turn."""
+    names = sorted(path.name for path in (folder / "train").iterdir())[:classes]
+    turns = zip_longest(*(sorted(folder.glob(f"*/{name}/*")) for name in names))
+    for number, image in enumerate(islice(filter(None, chain.from_iterable(turns)), count)):
+        (out / image.parent.name).mkdir(exist_ok=True)
+        (out / image.parent.name / f"{number}{image.suffix}").symlink_to(image)
 
 
 def _write_table(bench: Bench, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> Path:

@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--model", required=True)
     parser.add_argument("--weights")
+    parser.add_argument("--classes", type=int, default=0)
     parser.add_argument("--pretrained", action="store_true")
     parser.add_argument("--image-size", type=int, required=True)
     parser.add_argument("--precision", choices=["fp32", "bf16"], required=True)
@@ -38,7 +39,7 @@ def main() -> None:
         arguments.image_size,
         pretrained=arguments.pretrained,
         checkpoint_path=arguments.weights,
-        num_classes=len(images.classes) if arguments.weights else 0,
+        num_classes=arguments.classes,
     ).eval()
     steps = [
         transforms.Resize(round(arguments.image_size / 0.875)),

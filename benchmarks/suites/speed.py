@@ -73,12 +73,16 @@ def _training_speeds(images: int, starts: list[tuple[float, list[float]]]) -> li
 
 
 def inference(bench: Bench) -> Table:
-    food = datasets.source(bench, "food10") / "train"
-    sources = [bench.made(datasets.link_first_images, food, each) for each in bench.size([10, 120], [5])]
-    # A model predicts equally fast whatever it has learnt.
-    trained = bench.train(sources[0], {"method": "ce", "model.pretrained": False, "epochs": 1})
+    grocery = datasets.source(bench, "grocery81")
+    # With no test split, so that every program reads the same images.
+    sizes = bench.size([(100, 10), (5000, 81)], [(30, 3)])  # photographs, and their classes
+    sources = [bench.made(datasets.link_splits_together, grocery, *size) for size in sizes]
+    # Really trained, because `predict` takes longer over the images that its model is unsure of.
+    few = bench.made(datasets.link_first_images, grocery / "train", *bench.size((10, 81), (5, 3)))
+    trained = bench.train(few, {"epochs": 1})
     model = trained.folder.read_info()
     predictor = [*model_flags(model.model_name, model.image_size), f"--weights={trained.folder.model}"]
+    predictor += [f"--classes={len(model.classes)}"]
 
     seconds: dict[str, dict[Path, list[float]]] = defaultdict(lambda: defaultdict(list))
     for source in sources * bench.repeats:
