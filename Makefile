@@ -1,4 +1,5 @@
 PYTHON ?= python3
+WORKERS ?= 2
 BIN := .venv/bin
 READY := .venv/.installed
 # DALI exists only for Linux. Elsewhere, Pillow decodes.
@@ -18,7 +19,7 @@ demo: $(READY)
 	$(BIN)/python -m winnow.trainer.cli.demo
 
 test: $(READY)
-	$(BIN)/pytest -m 'not install'
+	$(BIN)/pytest -m 'not install' --numprocesses $(WORKERS) --dist worksteal
 
 # Builds the wheel and installs it in fresh environments, which takes minutes.
 test-install: $(READY)

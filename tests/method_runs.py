@@ -1,14 +1,9 @@
-"""Runs of the real loop on a one-layer network, without the results and the report.
+"""Runs of the real loop on a one-layer network, without the results and the report."""
 
-As a script under a launcher, it trains every case on all ranks: method_runs.py DATA FOLDER
-"""
-
-import sys
 from pathlib import Path
 
 import pytest
 import safetensors.torch
-import torch
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
 from torch import nn
 
@@ -105,16 +100,11 @@ def train_case(data, out, case, settings=None, before=None):
     return done.value.args[0]
 
 
-def train_on_every_rank(data, folder):
-    ranks = Ranks.current()
+def train_on_every_rank(places):
+    (data, folder), ranks = places, Ranks.current()
     with ranks.joined(240):  # the runs take this group for their caller's
         for case in FULL_CASES:
             state = train_case(data, folder / case, case, ANY_SPLIT).engine.state()
             safetensors.torch.save_file(portable(state), folder / f"{case}.{ranks.rank}")
         state = train_case(data, folder / "normalised", "ce with extras").engine.state()
         safetensors.torch.save_file(portable(state), folder / f"normalised.{ranks.rank}")
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    train_on_every_rank(sys.argv[1], Path(sys.argv[2]))

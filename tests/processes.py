@@ -50,10 +50,14 @@ def wait_for(condition, what):
 
 
 def free_ports(count):
-    """From below the range that the kernel hands out, so that no outgoing connection takes one meanwhile."""
-    ports = []
+    """From below the range that the kernel hands out, so that no outgoing connection takes one meanwhile.
+
+    Nor does another worker of pytest-xdist, because they take the numbers in turn.
+    """
+    ports, workers = [], int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
     while len(ports) < count:
-        port = 10_000 + (os.getpid() * 97 + next(_PORT_NUMBERS)) % 20_000
+        port = 10_000 + (os.getpid() * 97 + next(_PORT_NUMBERS)) % (20_000 // workers) * workers + worker
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
             ports.append(port)
@@ -157,7 +161,7 @@ class StepLog:
         return sorted(row for number, _, rows in self.read() if number == epoch for row in rows)
 
 
-def _rank(arguments, environment, log, faults):
+def _rank(entry, arguments, environment, log, faults):
     gc.freeze()  # or the first full collection would copy all of the server's memory
     os.environ.clear()
     os.environ.update(environment)
@@ -167,11 +171,11 @@ def _rank(arguments, environment, log, faults):
     torch.set_num_threads(1)
     for fault in faults:
         fault()
-    sys.exit(main(arguments))
+    sys.exit(entry(arguments))
 
 
 class TrainingJob:
-    def __init__(self, arguments, ranks, faults, logs):
+    def __init__(self, arguments, ranks, faults, logs, entry=main):
         logs.mkdir()
         self._logs = [logs / f"{rank}.log" for rank in range(ranks)]
         self._store, meeting = loopback_store()
@@ -180,7 +184,9 @@ class TrainingJob:
         for rank, log in enumerate(self._logs):
             own = {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
             log.touch()
-            self.ranks.append(_FORKS.Process(target=_rank, args=(arguments, os.environ | own, log, faults)))
+            self.ranks.append(
+                _FORKS.Process(target=_rank, args=(entry, arguments, os.environ | own, log, faults))
+            )
             self.ranks[-1].start()
 
     def output(self, rank=None):

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image, ImageEnhance
 
-from tests.tiny import TINY, run, train_command, with_weights
+from tests.tiny import TINY, with_weights
 from winnow import WinnowError, audit, pack, predict, train
 from winnow.trainer.runs.folder import RunFolder
 from winnow.trainer.runtime.stopping import Stopped
@@ -34,12 +34,12 @@ def column(file, name):
     return dict(zip(table["key"], table[name], strict=True))
 
 
-def test_audit_writes_the_same_table_on_one_rank_and_on_two(shapes, tmp_path):
+def test_audit_writes_the_same_table_on_one_rank_and_on_two(shapes, jobs, tmp_path):
     settings = {"runtime.precision": "fp32"}
     first, second = tmp_path / "one/run", tmp_path / "two/run"
     summary = audit(shapes, first, settings=TINY | settings)
-    result = run(train_command(shapes, second, "auto", settings | {"audit_only": True}, ranks=2))
-    assert result.returncode == 0 and "Reusing" not in result.stdout + result.stderr, result.stderr
+    job = jobs.start(ranks=2, settings=settings | {"audit_only": True, "model.weights": None}, out=second)
+    assert "Reusing" not in job.expect(0)
     for name in ("labels.parquet", "evaluation_labels.parquet"):
         one, two = (pq.read_table(folder / name).to_pydict() for folder in (first, second))
         assert one["verdict"] == two["verdict"]

@@ -98,7 +98,6 @@ def test_two_hosts_train_through_an_eviction(cluster, shapes, tmp_path):
         run = hosts.volume / out
         check = hosts.start(pods, 0, "initContainers")
         containers = [hosts.start(pods, host) for host in range(2)]
-        check.expect(0)
 
         def is_training():
             for container in containers:
@@ -109,6 +108,7 @@ def test_two_hosts_train_through_an_eviction(cluster, shapes, tmp_path):
         # Frozen, the second rank holds the run in place for as long as these checks take.
         (rank,) = containers[1].process.children()
         rank.suspend()
+        check.expect(0)
         assert rank.uids().real == 10001
         port = pods[0]["spec"]["containers"][0]["ports"][0]["containerPort"]
         scrape = (

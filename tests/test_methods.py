@@ -10,8 +10,17 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.method_runs import ANY_SPLIT, FULL_CASES, NAMES, PLAIN_CASES, SETTINGS, train_case
-from tests.tiny import ROOT, launcher, run, weights, write_shapes
+from tests.method_runs import (
+    ANY_SPLIT,
+    FULL_CASES,
+    NAMES,
+    PLAIN_CASES,
+    SETTINGS,
+    train_case,
+    train_on_every_rank,
+)
+from tests.processes import TrainingJob
+from tests.tiny import ROOT, weights, write_shapes
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.packing.pack import pack
 from winnow.trainer.commands.train import train
@@ -123,10 +132,11 @@ def test_the_forward_pass_is_one_graph(case, data, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def two_ranks(data, tmp_path_factory):
+def two_ranks(data, tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("two_ranks")
-    result = run([*launcher(2), "-m", "tests.method_runs", str(data), folder], cwd=ROOT)
-    assert result.returncode == 0, result.stderr
+    job = TrainingJob((str(data), folder), 2, (), folder / "logs", train_on_every_rank)
+    request.addfinalizer(job.kill)
+    job.expect(0)
     return lambda case, rank: safetensors.torch.load_file(folder / f"{case}.{rank}")
 
 

@@ -13,8 +13,8 @@ from PIL import Image
 
 from tests import miniatures
 from tests.method_runs import train_case
-from tests.processes import free_ports
-from tests.tiny import BIN, ROOT, SPLIT_INVARIANT, TINY, flags, newest_checkpoint, run, train_command, weights
+from tests.processes import Before, free_ports
+from tests.tiny import BIN, ROOT, SPLIT_INVARIANT, TINY, flags, newest_checkpoint, run, weights
 from winnow import WinnowError, export, pack, predict, train
 from winnow.trainer.cli import main
 from winnow.trainer.recipes.loading import load_recipe
@@ -23,6 +23,7 @@ from winnow.trainer.training import job
 from winnow.trainer.training.epoch_feed import image_size
 
 NO_NOISE = {"noise.kind": "none", "noise.rate": 0}
+FROM_SCRATCH = {"method": "ce+snscl", "model.weights": None}
 
 
 @pytest.fixture(scope="module")
@@ -126,16 +127,12 @@ def test_the_truth_never_reaches_training(shapes, tmp_path, monkeypatch):
     [{}, {"scoring_pass": True, "snscl.key_momentum": 0.9, "snscl.momentum_backbone": True}],
     ids=["one-pass", "paper"],
 )
-def test_three_ranks_and_accumulation_reach_the_weights_of_one_rank(shapes, tmp_path, settings):
+def test_three_ranks_and_accumulation_reach_the_weights_of_one_rank(shapes, jobs, tmp_path, settings):
     settings = SPLIT_INVARIANT | settings
     alone = train(shapes, tmp_path / "one", method="ce+snscl", settings=TINY | settings)
     # 16 divides by neither 3 ranks nor micro-batches of 4.
-    result = run(
-        train_command(
-            shapes, tmp_path / "many", settings=settings | {"runtime.device_batch_size": 4}, ranks=3
-        )
-    )
-    assert result.returncode == 0, result.stderr
+    settings |= FROM_SCRATCH | {"runtime.device_batch_size": 4}
+    jobs.start(ranks=3, settings=settings, out=tmp_path / "many").expect(0)
     one, many = newest_checkpoint(tmp_path / "one"), newest_checkpoint(tmp_path / "many")
     assert one["method.queue.written"][:-1].sum() > 100
     for name in one.keys() - {"method.queue.written"}:
@@ -147,11 +144,13 @@ def test_three_ranks_and_accumulation_reach_the_weights_of_one_rank(shapes, tmp_
     assert measures[0]["classes"] == measures[1]["classes"] and measures[1]["images"] == 22
 
 
-def test_two_ranks_hold_identical_queues_and_tables(shapes, tmp_path):
-    command = train_command(shapes, tmp_path / "run", ranks=2)
-    command[command.index(str(ROOT / "launch" / "train.py"))] = str(ROOT / "tests" / "dump_state.py")
-    result = run(command)
-    assert result.returncode == 0, result.stderr
+def dump_state(trainer):
+    torch.save(trainer.state(), f"{trainer.run.path}/rank{trainer.ranks.rank}.pt")
+
+
+def test_two_ranks_hold_identical_queues_and_tables(jobs, tmp_path):
+    when_trained = Before("winnow.trainer.training.loop:Trainer.test_predictions", None, dump_state)
+    jobs.start(when_trained, ranks=2, settings=FROM_SCRATCH).expect(0)
     first, second = (torch.load(tmp_path / "run" / f"rank{rank}.pt") for rank in (0, 1))
     assert first["method.queue.slots"].any() and first["table.loss"].any()
     assert [name for name in first if not torch.equal(first[name], second[name])] == []

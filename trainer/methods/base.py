@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple, Self, get_type_hints
 
 import torch
@@ -127,6 +128,7 @@ class Method(nn.Module):
         self.warming_up = context.warmup_epochs > 0
 
     @classmethod
+    @cache
     def settings_class(cls) -> type[MethodSettings]:
         return get_type_hints(cls)["settings"]
 

@@ -3,13 +3,15 @@
 import base64
 import hashlib
 import math
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
 import jinja2
 
 
-def render(template: str, *, scripts: tuple[str, ...] = (), is_served: bool = False, **values: Any) -> bytes:
+@cache  # it keeps the compiled templates
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "assets"),
         autoescape=True,
@@ -18,11 +20,19 @@ def render(template: str, *, scripts: tuple[str, ...] = (), is_served: bool = Fa
         lstrip_blocks=True,
     )
     environment.filters.update(number="{:,.0f}".format, percent=percent, duration=duration, isolated=isolated)
+    return environment
+
+
+def render(template: str, *, scripts: tuple[str, ...] = (), is_served: bool = False, **values: Any) -> bytes:
     script = "\n".join(map(_asset, scripts))
     # The page's security policy names this one script, so no class or file name could ever run as another.
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    page = environment.get_template(template).render(
-        style=_asset("style.css"), script=script, script_hash=script_hash, is_served=is_served, **values
+    page = (
+        _environment()
+        .get_template(template)
+        .render(
+            style=_asset("style.css"), script=script, script_hash=script_hash, is_served=is_served, **values
+        )
     )
     return page.encode(errors="backslashreplace")
 
