@@ -112,6 +112,7 @@ def test_it_resumes_when_the_earlier_run_and_its_source_have_gone(first, tmp_pat
     with pytest.raises(WinnowError, match=r"model\.start_from was"):
         winnow.train(out=tmp_path / "run", **options | {"start_from": first})
     shutil.rmtree(earlier)
+    assert main(["train", f"--from={earlier}", f"--out={tmp_path / 'run'}", "--check"]) == 0
     winnow.train(out=tmp_path / "run", **options)
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "unbroken"), rtol=0, atol=0)
 

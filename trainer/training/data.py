@@ -107,10 +107,12 @@ def require_data(settings: DataSettings) -> None:
         )
 
 
-def check_inputs(settings: DataSettings, run: RunFolder) -> None:
+def check_inputs(recipe: Recipe, run: RunFolder) -> None:
     """What can be said of the data and the labels without packing anything."""
-    source = str(settings.path)
+    settings, source = recipe.data, str(recipe.data.path)
     _refuse_run_among_images(source, run)
+    if _is_in_earlier_run(recipe) and is_packed(run.packed_data):
+        source = str(run.packed_data)
     if not is_packed(source):
         images, group = images_folder(settings.images), settings.group_column
         hints = Hints(settings.label_column, None, settings.split_column, images, settings.labels_from, group)
@@ -119,6 +121,12 @@ def check_inputs(settings: DataSettings, run: RunFolder) -> None:
         sample_groups(Dataset(source), settings.group_column)
     if settings.labels:
         read_labels(settings.labels)
+
+
+def _is_in_earlier_run(recipe: Recipe) -> bool:
+    """Such data is copied, so that the run can resume without the one that it started from."""
+    earlier = recipe.model.start_from
+    return earlier is not None and locate(str(recipe.data.path)) == RunFolder(earlier).packed_data
 
 
 def _refuse_run_among_images(source: str, run: RunFolder) -> None:
@@ -183,7 +191,7 @@ def open_or_pack(recipe: Recipe, run: RunFolder, held_data: Data = None) -> Data
     _refuse_run_among_images(source, run)
     if held_data is not None:
         dataset = _pack_into_run(held_data, recipe, run)
-    elif (earlier := recipe.model.start_from) and locate(source) == RunFolder(earlier).packed_data:
+    elif _is_in_earlier_run(recipe):
         dataset = copy_dataset(source, run.packed_data)
     else:
         dataset = Dataset(source) if is_packed(source) else _pack_into_run(source, recipe, run)

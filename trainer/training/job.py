@@ -88,7 +88,7 @@ def check_request(request: Request) -> None:
     """What can be said of a run without starting it."""
     recipe = with_inherited(request).recipe
     check_places(recipe)
-    check_inputs(recipe.data, RunFolder(resolved(recipe.out)))
+    check_inputs(recipe, RunFolder(resolved(recipe.out)))
     warn_of_unused(recipe, request.written, is_packed(resolved(recipe.data.path)))
 
 
