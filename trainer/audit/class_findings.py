@@ -10,7 +10,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from winnow.trainer.audit.evidence import CANDIDATES, GIVEN, REST, Evidence
+from winnow.trainer.audit.evidence import CANDIDATES, GIVEN, REST, Evidence, beats_chance
 from winnow.trainer.audit.features import Features, read_rows
 
 _FEWEST, _MOST = 8, 200  # images of a class, or of a half of one, that are compared
@@ -33,6 +33,9 @@ def same_classes(features: Features, rows: Tensor, evidence: Evidence, count: in
     `evidence` is that of `rows`, from a probe that learnt the labels as they were given.
     """
     labels, predicted = evidence.classes[:, GIVEN], evidence.predicted
+    # Without evidence all classes look alike, and joining those that it confuses would make it seem right.
+    if not beats_chance(labels, predicted, torch.ones_like(labels).double(), count):
+        return torch.arange(count, device=labels.device)
     sizes, wrong = labels.bincount(minlength=count), labels != predicted
     codes, confused = (labels * count + predicted)[wrong].unique(return_counts=True)
     common = codes[confused >= (_CONFUSED_SHARE * sizes[codes // count]).clamp(min=3)]
@@ -42,10 +45,13 @@ def same_classes(features: Features, rows: Tensor, evidence: Evidence, count: in
     # Where most classes are partly filed under another, any two look nearer than they are.
     # The lower quartile is not moved by the few classes that really are one.
     dilution = (1 - 2 * float(commonest.quantile(0.25))) ** 2 if count >= _FEWEST else 1
+    # A class that is half filed under another is predicted as that one, and must still count as itself.
+    above_rest = evidence.scores[:, CANDIDATES] - evidence.scores[:, REST, None]
+    is_close = above_rest[:, GIVEN] > above_rest.amax(dim=1) / 2
     alike = []
     for pair in {tuple(sorted(divmod(code, count))) for code in common.tolist()}:
-        either = torch.isin(predicted, labels.new_tensor(pair))  # leaves out other classes' wrong labels
-        first, second = ((either & (labels == label)).nonzero()[:_MOST, 0] for label in pair)
+        either = is_close | torch.isin(predicted, labels.new_tensor(pair))  # leaves out others' wrong labels
+        first, second = (_some((either & (labels == label)).nonzero()[:, 0]) for label in pair)
         if (
             min(len(first), len(second)) >= _FEWEST
             and not _are_separated(
@@ -59,6 +65,12 @@ def same_classes(features: Features, rows: Tensor, evidence: Evidence, count: in
     by_size = sizes.argsort(descending=True, stable=True).cpu().numpy()
     largest = by_size[np.unique(components[by_size], return_index=True)[1]]
     return torch.from_numpy(largest[components]).to(labels.device)
+
+
+def _some(rows: Tensor) -> Tensor:
+    """Evenly spread, because the first images of a class may all be of one kind."""
+    count = min(len(rows), _MOST)
+    return rows[torch.arange(count, device=rows.device) * len(rows) // max(count, 1)]
 
 
 def _preference(evidence: Evidence, pair: tuple[int, ...]) -> Tensor:
@@ -90,7 +102,7 @@ def double_classes(features: Features, rows: Tensor, labels: Tensor) -> Iterator
     present, sizes = labels[order].unique_consecutive(return_counts=True)
     if len(present) < 2:
         return
-    members = [part[:_MOST] for part in rows[order].split(sizes.tolist())]
+    members = [_some(part) for part in rows[order].split(sizes.tolist())]
     means = torch.stack([read_rows(features, part).mean(dim=0) for part in members])
     usual_distance = float(torch.pdist(means[:1000]).median())
     for label, part in zip(present.tolist(), members, strict=True):

@@ -39,7 +39,7 @@ def measure_scale(evidence: Evidence, weights: Tensor, class_count: int) -> Scal
     margins, typicality = best - second, max(float(evidence.typicality.median()), 1e-6)
     separation = float(margins.mean() / margins.std(correction=0).clamp(min=1e-6)) ** 2
     return Scale(
-        _beats_chance(evidence.classes[:, GIVEN], evidence.predicted, weights, class_count),
+        beats_chance(evidence.classes[:, GIVEN], evidence.predicted, weights, class_count),
         max(float(margins.median()), 1e-6),
         min(max(separation, 1), 20),
         typicality,
@@ -47,7 +47,7 @@ def measure_scale(evidence: Evidence, weights: Tensor, class_count: int) -> Scal
     )
 
 
-def _beats_chance(labels: Tensor, predicted: Tensor, weights: Tensor, class_count: int) -> bool:
+def beats_chance(labels: Tensor, predicted: Tensor, weights: Tensor, class_count: int) -> bool:
     """Whether the evidence agrees with more labels than guessing would, by three standard deviations."""
     total = float(weights.sum())
     given, guessed = (totals(classes, weights, class_count) / total for classes in (labels, predicted))
