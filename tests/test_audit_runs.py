@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image, ImageEnhance
 
+from tests.test_faults import damage
 from tests.tiny import TINY, with_weights
 from winnow import WinnowError, audit, pack, predict, train
 from winnow.trainer.runs.folder import RunFolder
@@ -139,6 +140,16 @@ def test_kept_features_are_reused_only_for_the_same_backbone_and_while_whole(sha
     file = tmp_path / "test_resnet.safetensors"
     file.write_bytes(file.read_bytes()[:-4] + bytes(3) + b"\x3f")
     assert reads("other weights", weights)
+
+
+def test_the_backbone_is_not_loaded_again_for_images_that_are_still_damaged(shapes, tmp_path, caplog):
+    data = shutil.copytree(shapes, tmp_path / "data")
+    damage(data, [17])
+    audit(data, tmp_path / "first", settings=AS_GIVEN)
+    caplog.clear()
+    assert audit(data, tmp_path / "second", settings=AS_GIVEN).damaged_images == 1
+    assert "Reading" not in caplog.text and "Damaged image" in caplog.text
+    assert audit(shapes, tmp_path / "mended", settings=AS_GIVEN).damaged_images == 0
 
 
 def test_a_stopped_pass_resumes_and_shows_its_progress_in_a_log(shapes, tmp_path, caplog, monkeypatch):

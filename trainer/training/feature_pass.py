@@ -9,6 +9,7 @@ import torch
 from upath import UPath
 from xxhash import xxh3_64_hexdigest
 
+from winnow.data_pipelines.loading.order import sequential_plan
 from winnow.data_pipelines.loading.views import Framing
 from winnow.data_pipelines.randomness import keyed_seed
 from winnow.data_pipelines.storage import exists, list_names, locate, read_file
@@ -44,7 +45,7 @@ def image_features(job: Job) -> ImageFeatures:
         _reuse(locate(path), job, backbone, found)
     if job.ranks.is_leader and found.present.any():
         log.info("Reusing the kept features of %s images.", f"{found.present.sum():,}")
-    if len(found.missing_rows):
+    if len(found.missing_rows) and job.ranks.leader_decides(lambda: _has_work(job, found), bool):
         _extract(job, backbone, found)
     job.ranks.leader_does(lambda: remove_other_parts(job.run, backbone))
     found.fill_copies()
@@ -82,6 +83,15 @@ def _reuse(path: UPath, job: Job, backbone: str, found: ImageFeatures) -> None:
         if path.parent != job.run.kept_features:
             job.ranks.leader_does(lambda: write_part(job.run, backbone, new))
     job.live.note_progress()
+
+
+def _has_work(job: Job, found: ImageFeatures) -> bool:
+    """After a whole pass only damaged images are missing, and those are not worth loading the backbone."""
+    if not found.present.any():
+        return True
+    samples = job.data.everything[found.missing_rows]
+    plan = sequential_plan(len(samples), 1, 0, 1)
+    return any(images.count for images in job.passes.loader.batches(samples, plan, job.passes.framing))
 
 
 def _extract(job: Job, backbone: str, found: ImageFeatures) -> None:
