@@ -12,6 +12,8 @@ from tests.tiny import CPU, ONE_RANK
 from winnow import WinnowError, find_label_issues
 from winnow.data_pipelines.index import TRUTH_NO_CLASS
 from winnow.trainer.audit import neighbours
+from winnow.trainer.audit.class_findings import same_classes
+from winnow.trainer.audit.evidence import Evidence
 from winnow.trainer.audit.label_audit import Samples, audit_features, audit_table
 from winnow.trainer.audit.ridge import Ridge
 from winnow.trainer.audit.scoring import calibration_error, score_detection
@@ -41,7 +43,8 @@ def flagged_in(table):
     return table["verdict"].to_numpy() != "clean"
 
 
-def test_held_out_scores_equal_a_refit_without_the_sample():
+def test_held_out_scores_equal_a_refit_without_the_sample(monkeypatch):
+    monkeypatch.setattr("winnow.trainer.audit.ridge._BAND", 2)
     torch.manual_seed(0)
     features, labels = torch.randn(30, 5).half().double(), torch.randint(3, (30, 1))
     soft = SoftLabels(labels, torch.ones(30, 1))
@@ -135,6 +138,15 @@ def test_images_of_no_class_are_told_from_wrong_labels():
     assert (names[flipped] == "mislabeled").mean() > 0.9
 
 
+def test_a_sample_of_features_is_spread_over_the_rows_that_may_be_drawn():
+    rows = torch.arange(20_000)
+    with FeatureFile(1, CPU) as file:
+        file.append(rows, (rows % 1000)[:, None])
+        drawn, features = file.sample(rows >= 5000)
+    assert torch.equal(features[:, 0].long(), drawn % 1000)
+    assert (drawn // 5000).bincount().tolist() == pytest.approx([0] + [4096 / 3] * 3, rel=0.1)
+
+
 @pytest.mark.parametrize("rows", [1, 10_000])
 def test_a_full_temporary_folder_is_named(monkeypatch, rows):
     monkeypatch.setattr("tempfile.TemporaryFile", lambda: Path("/dev/full").open("r+b"))  # noqa: SIM115
@@ -201,8 +213,17 @@ def test_two_names_for_one_thing_are_reported_and_not_flagged():
     assert not verdicts.verdict.any() and np.array_equal(verdicts.suggested, labels)
 
 
-def test_a_class_that_is_really_two_is_reported_with_its_halves():
-    truth = np.arange(360) % 9
+def test_a_class_that_lost_half_its_labels_is_not_one_with_the_class_that_fills_its_place():
+    truth, labels = np.repeat([[0, 0, 1, 1, 2], [0, 1, 1, 2, 2]], [18, 12, 8, 8, 30], axis=1)
+    classes = (torch.tensor(labels)[:, None] + torch.arange(3)) % 3
+    # What is left of class 1 narrowly loses to class 2, which has its other half.
+    scores = torch.tensor([[0.6, 0.4, 0], [0, 0.45, 0.55], [0, 0, 1]])[truth].gather(1, classes)
+    evidence = Evidence(classes, torch.cat([scores, torch.zeros(76, 2)], dim=1), torch.ones(76))
+    assert same_classes(clusters(truth, 0.7, 128), torch.arange(76), evidence, 3).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("truth", [np.arange(360) % 9, np.repeat([0, 1, 2, 8], [20, 20, 200, 200])])
+def test_a_class_that_is_really_two_is_reported_with_its_halves(truth):
     audit = audit_of(clusters(truth, width=128), np.where(truth == 8, 2, truth))
     ((label, first, second),) = audit.double_classes
     assert label == 2 and not audit.same_classes

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from winnow.trainer.audit.ridge import Moments
 from winnow.trainer.audit.soft_labels import SoftLabels
-from winnow.trainer.models.feature_file import FeatureFile
+from winnow.trainer.models.feature_file import Chunk, FeatureFile
 from winnow.trainer.runtime.ranks import Ranks
 
 _FOLDS = 10
@@ -84,9 +84,14 @@ class FoldedRidge:
         return Moments(uncentred.sub_(means[:, None] * self._grams[:, None, -1]), means)
 
     def held_out_scores(
-        self, moments: Moments, penalty: int, targets: SoftLabels, stand_ins: Tensor | None = None
+        self,
+        moments: Moments,
+        penalty: int,
+        targets: SoftLabels,
+        stand_ins: Tensor | None = None,
+        only: Chunk | None = None,
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """This rank's rows and their scores, in chunks. The last two are unused: copies share a fold."""
+        """`targets` and `stand_ins` are unused, because copies share a fold."""
         if penalty not in self._factors:
             ridge = self._penalties[penalty].diag()
             self._factors = {penalty: [torch.linalg.cholesky(gram + ridge) for gram in self._grams]}
@@ -94,7 +99,7 @@ class FoldedRidge:
             self._basis @ torch.cholesky_solve(products.T, factor)
             for products, factor in zip(moments.products, self._factors[penalty], strict=True)
         ]
-        for rows, chunk in self._features:
+        for rows, chunk in [only] if only else self._features:
             scores = chunk.new_empty(len(rows), len(moments.means))
             for fold in range(_FOLDS):
                 inside = self._folds[rows] == fold

@@ -14,7 +14,7 @@ from winnow.trainer.audit.evidence import CANDIDATES, GIVEN, REST, Evidence, mea
 from winnow.trainer.audit.features import Features
 from winnow.trainer.audit.folds import deal_folds
 from winnow.trainer.audit.noise_model import NoiseModel
-from winnow.trainer.audit.probe import CORRECTED_PENALTY, Probe, kernel_features
+from winnow.trainer.audit.probe import Probe, kernel_features
 from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.audit.trained_evidence import evidence_of
 from winnow.trainer.audit.verdicts import SUSPECT_BELOW, Posterior
@@ -75,14 +75,12 @@ def audit_features(
         near = nearness(features, groups, given, count, ranks)
         folds = None if together is None else deal_folds(together, groups, labels, fitted, near.nearest)
         probe = Probe(lifted, basis, groups, fitted, ranks, constants, folds)
-        penalty = probe.best_penalty(given, count)
-        first = Evidence(*probe.scores(given, labels, count, penalty), near.to_nearest)
+        first = Evidence(*probe.scores(given, labels, count, corrected=False), near.to_nearest)
         names = ranks.broadcast(same_classes(features, rows[fitted], first.take(fitted), count))
         if len(names.unique()) < count:
             samples = samples.renamed(names)
-            first = Evidence(
-                *probe.scores(pooled(_as_given(samples)), samples.labels, count, penalty), near.to_nearest
-            )
+            scores = probe.scores(pooled(_as_given(samples)), samples.labels, count, corrected=False)
+            first = Evidence(*scores, near.to_nearest)
 
         evidence, judge = first, _Judge(samples, groups, count, ranks, constants)
         posterior, can_judge = judge.posterior(evidence)
@@ -93,7 +91,7 @@ def audit_features(
             beliefs = _with_misfiled_moved(beliefs, first, near, fitted, count, constants).overruled(
                 samples.known
             )
-            scores = probe.scores(pooled(beliefs), samples.labels, count, min(penalty, CORRECTED_PENALTY))
+            scores = probe.scores(pooled(beliefs), samples.labels, count, corrected=True)
             evidence = Evidence(*scores, near.to_nearest)
             posterior, _ = judge.posterior(evidence)
 

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
+from sklearn import config_context
 from torch import Tensor
 
 from winnow.data_pipelines.randomness import keyed_rng
@@ -20,6 +21,7 @@ NEIGHBOURS = 10
 _EXACT_UP_TO = 20_000
 _IMAGES_A_CELL = 1000
 _SAMPLES_A_CENTRE = 30
+_WORKING_MEGABYTES = 64
 
 
 class Neighbours(NamedTuple):
@@ -43,7 +45,7 @@ def nearest_neighbours(features: Features, rows: Tensor, ranks: Ranks) -> Neighb
         count = min(NEIGHBOURS, len(part) - 1)
         distances, others = _search(read_rows(features, members), None, count, library)
         found[members, choice, :count] = members[others].int()
-        cosines[members, choice, :count] = 1 - distances**2 / 2
+        cosines[members, choice, :count] = 1 - distances
     return Neighbours(ranks.merge(found).flatten(1), ranks.merge(cosines).flatten(1))
 
 
@@ -57,9 +59,7 @@ def _cells(features: Features, rows: Tensor, ranks: Ranks, library: str) -> Tens
     k_means = import_module(f"{library}.cluster").KMeans(
         n_clusters=count, init="random", n_init=1, max_iter=8, random_state=0
     )
-    centres = torch.as_tensor(k_means.fit(sample).cluster_centers_, device=rows.device)
-    # Scaled to length one, a broad centre does not draw in the images of all its neighbours.
-    centres = ranks.broadcast(torch.nn.functional.normalize(centres, dim=1))
+    centres = ranks.broadcast(torch.as_tensor(k_means.fit(sample).cluster_centers_, device=rows.device))
     cells = rows.new_zeros(len(rows), 2)
     for places, chunk in own_chunks(features, rows, ranks):
         cells[places] = _search(centres, chunk, 2, library)[1]
@@ -67,8 +67,14 @@ def _cells(features: Features, rows: Tensor, ranks: Ranks, library: str) -> Tens
 
 
 def _search(points: Tensor, queries: Tensor | None, count: int, library: str) -> tuple[Tensor, Tensor]:
-    """Distances and positions. With no queries, each point's neighbours among the others."""
-    search: Any = import_module(f"{library}.neighbors").NearestNeighbors(n_neighbors=count, algorithm="brute")
-    found = search.fit(points.cpu().numpy()).kneighbors(None if queries is None else queries.cpu().numpy())
+    """Cosine distances, and positions. With no queries, each point's neighbours among the others."""
+    # By the Euclidean distance, scikit-learn would work in double precision, at half the speed.
+    search: Any = import_module(f"{library}.neighbors").NearestNeighbors(
+        n_neighbors=count, algorithm="brute", metric="cosine"
+    )
+    with config_context(working_memory=_WORKING_MEGABYTES):
+        found = search.fit(points.cpu().numpy()).kneighbors(
+            None if queries is None else queries.cpu().numpy()
+        )
     distances, positions = (torch.as_tensor(part, device=points.device) for part in found)
     return distances.float(), positions.long()

@@ -29,6 +29,7 @@ Each image has a few candidate classes, and one score for all the others. Nothin
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -54,6 +55,21 @@ class Parameters(NamedTuple):
     strays: Tensor  # omega
     plausible: Tensor  # rho, as a share of its limit
     slips: Tensor  # epsilon
+
+
+class _Terms(NamedTuple):
+    """The parts of the formulas that no parameter changes, for some images."""
+
+    scores: Tensor  # z
+    log_shares: Tensor  # log pi of the candidates, and of all other classes together
+    in_class: Tensor  # f(t)
+    stray: Tensor  # g(t)
+    unseen: Tensor  # the kappa term
+    label_share: Tensor  # pi_l
+    pairs: Tensor  # C[c, l]
+    unpaired: Tensor  # 1 - sum of C[c]
+    labelled: Tensor
+    possible: Tensor | None  # the columns that a person has not ruled out
 
 
 def _prior(expected_sharpness: float, device: torch.device) -> Normal:
@@ -113,68 +129,69 @@ class NoiseModel:
 
     def losses(self) -> Tensor:
         """-log P(y = l) before the label is seen."""
-        chances = (self._true_class(self.parameters, rows) for rows in self._chunks())
+        chances = (self._true_class(self.parameters, terms) for terms in self._chunks())
         return torch.cat([(part.sum(dim=1) / part[:, GIVEN]).log().float() for part in chances])
 
-    def _chunks(self) -> tuple[Tensor, ...]:
-        return torch.arange(len(self._classes), device=self._classes.device).split(_CHUNK)
+    def _chunks(self) -> Iterator[_Terms]:
+        return map(self._terms, torch.arange(len(self._classes), device=self._classes.device).split(_CHUNK))
 
-    def _true_class(self, at: Parameters, rows: Tensor) -> Tensor:
-        """P(y, t) for each column."""
+    def _terms(self, rows: Tensor) -> _Terms:
         classes = self._classes[rows]
-        log_shares = torch.cat([self._log_shares(classes), F.logsigmoid(at.foreign).expand(len(rows), 1)], 1)
-        q = self._softmax(at.sharpness.exp() * self._scores[rows].double() + log_shares)
-        unseen = self._constants.unseen_variety / (self._sizes.sum() * self._sizes[classes] ** 2)
         in_class, stray = self._densities[rows].split(1, dim=1)
-        omega = at.strays.sigmoid()
-        of_a_class = in_class * q + (in_class + stray) * F.pad(unseen, (0, 2))
-        return (1 - omega) * of_a_class + F.pad(omega * stray, (q.shape[1] - 1, 0))
+        unseen = self._constants.unseen_variety / (self._sizes.sum() * self._sizes[classes] ** 2)
+        # Each class that is no candidate is taken to be of the usual size.
+        shares = F.pad(self._shares[classes], (0, 1), value=1 - classes.shape[1] / len(self._shares))
+        return _Terms(
+            scores=self._scores[rows].double(),
+            log_shares=shares.log(),
+            in_class=in_class,
+            stray=stray,
+            unseen=F.pad((in_class + stray) * unseen, (0, 2)),
+            label_share=shares[:, :1],
+            pairs=self._pairs[rows],
+            unpaired=1 - self._paired[classes],
+            labelled=self._weights[rows, None] > 0,
+            possible=None if self._possible is None else self._possible[rows],
+        )
 
-    def _label(self, at: Parameters, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def _true_class(self, at: Parameters, terms: _Terms) -> Tensor:
+        """P(y, t) for each column."""
+        log_shares = torch.cat([terms.log_shares, F.logsigmoid(at.foreign).expand_as(terms.stray)], dim=1)
+        q = (at.sharpness.exp() * terms.scores + log_shares).softmax(dim=1)
+        omega = at.strays.sigmoid()
+        lone = F.pad(omega * terms.stray, (q.shape[1] - 1, 0))
+        return (1 - omega) * (terms.in_class * q + terms.unseen) + lone
+
+    def _label(self, at: Parameters, terms: _Terms) -> tuple[Tensor, Tensor]:
         """P(l | y) for each column, and the part of that for the candidates that comes from T."""
-        classes = self._classes[rows]
         rho, epsilon = self._most_plausible * at.plausible.sigmoid(), at.slips.sigmoid()
-        label_share = self._shares[classes[:, :1]]
-        slip = epsilon * label_share
-        is_given = torch.arange(classes.shape[1], device=rows.device) == GIVEN
-        transition = self._pairs[rows] + (1 - self._paired[classes]) * ((1 - epsilon) * is_given + slip)
+        slip = epsilon * terms.label_share
+        is_given = torch.arange(terms.pairs.shape[1], device=slip.device) == GIVEN
+        not_guessed = (1 - rho) * (terms.pairs + terms.unpaired * ((1 - epsilon) * is_given + slip))
 
         slope = at.sharpness.exp().clamp(max=self._slope)  # a guess is never surer than the truth
-        guess = (
-            rho * self._softmax(slope * self._scores[rows, :NONE].double() + self._log_shares(classes))[:, :1]
-        )
-        not_guessed = (1 - rho) * transition
-        likelihoods = torch.cat([not_guessed + guess, (1 - rho) * slip + guess, label_share], dim=1)
-        return torch.where(self._weights[rows, None] > 0, likelihoods, 1.0), not_guessed
+        guess = rho * (slope * terms.scores[:, :NONE] + terms.log_shares).softmax(dim=1)[:, :1]
+        likelihoods = torch.cat([not_guessed + guess, (1 - rho) * slip + guess, terms.label_share], dim=1)
+        return torch.where(terms.labelled, likelihoods, 1.0), not_guessed
 
-    def _joint(self, at: Parameters, rows: Tensor) -> tuple[Tensor, Tensor]:
-        true_class = self._true_class(at, rows)
-        if self._possible is not None:
-            true_class = (true_class + 1e-30) * self._possible[rows]
-        likelihoods, not_guessed = self._label(at, rows)
+    def _joint(self, at: Parameters, terms: _Terms) -> tuple[Tensor, Tensor]:
+        true_class = self._true_class(at, terms)
+        if terms.possible is not None:
+            true_class = (true_class + 1e-30) * terms.possible
+        likelihoods, not_guessed = self._label(at, terms)
         return true_class * likelihoods, true_class[:, CANDIDATES] * not_guessed
-
-    def _log_shares(self, classes: Tensor) -> Tensor:
-        """log pi of the candidates, and of each other class, which is taken to be of the usual size."""
-        return F.pad(self._shares[classes].log(), (0, 1), value=-math.log(len(self._shares)))
-
-    def _softmax(self, logits: Tensor) -> Tensor:
-        """The column after the candidates counts once for each of the other classes."""
-        weights = (logits - logits.detach().amax(dim=1, keepdim=True)).clamp(min=-200).exp()
-        counts = weights.new_ones(weights.shape[1])
-        counts[self._classes.shape[1]] = len(self._shares) - self._classes.shape[1]
-        return weights * counts / (weights @ counts)[:, None]
 
     @torch.enable_grad()
     def _maximise(self, rows: Tensor) -> None:
-        vector, weights = torch.stack(self.parameters).requires_grad_(), self._weights[rows]
+        vector = torch.stack(self.parameters).requires_grad_()
+        terms, weights = self._terms(rows), self._weights[rows]
         optimizer = torch.optim.LBFGS(
             [vector], max_iter=_STEPS, tolerance_grad=1e-4, line_search_fn="strong_wolfe"
         )
 
         def loss() -> Tensor:
             optimizer.zero_grad()
-            likelihoods = self._joint(Parameters(*vector.clamp(-20, 20)), rows)[0].sum(dim=1)
+            likelihoods = self._joint(Parameters(*vector.clamp(-20, 20)), terms)[0].sum(dim=1)
             value = -(weights @ likelihoods.log() + self._prior.log_prob(vector).sum()) / weights.sum().sqrt()
             value.backward()
             return value
@@ -184,8 +201,8 @@ class NoiseModel:
 
     def _infer(self) -> tuple[Tensor, Tensor]:
         posteriors, parts = [], []
-        for rows in self._chunks():
-            joint, not_guessed = self._joint(self.parameters, rows)
+        for terms in self._chunks():
+            joint, not_guessed = self._joint(self.parameters, terms)
             total = joint.sum(dim=1, keepdim=True)
             posteriors.append(joint / total)
             parts.append(not_guessed / total)

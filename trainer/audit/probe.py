@@ -5,7 +5,6 @@ it, so leaving a row out leaves the group out. One more class stands for images 
 """
 
 import math
-from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -15,13 +14,16 @@ from winnow.data_pipelines.randomness import keyed_rng
 from winnow.trainer.audit.constants import Constants
 from winnow.trainer.audit.features import Features, own_chunks, read_rows
 from winnow.trainer.audit.folds import FoldedRidge
+from winnow.trainer.audit.products import dot_products
 from winnow.trainer.audit.ridge import Moments, Ridge
 from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.models.feature_file import FeatureFile
 from winnow.trainer.runtime.ranks import Ranks
 
 _PENALTIES = (0.1, 0.3, 1.0, 3.0, 10.0)
-CORRECTED_PENALTY = _PENALTIES.index(1.0)  # the most that labels need once they have been corrected
+# Corrected labels need no more than 1. Under 0.3, the probe would learn the last round's errors by heart.
+_IF_CORRECTED = (0.3, 1.0)
+_LEAD_NEEDED = 0.01  # by the lower of those: the probe had a hand in the targets, which flatters a close fit
 _LANDMARKS = 2048
 _CANDIDATES = 8
 
@@ -39,7 +41,7 @@ def kernel_features(
     landmarks = F.normalize(landmarks - mean, dim=1)
 
     def kernel(directions: Tensor) -> Tensor:
-        return (directions @ landmarks.T).sub_(1).mul_(constants.kernel_sharpness).exp_()
+        return dot_products(directions, landmarks).sub_(1).mul_(constants.kernel_sharpness).exp_()
 
     # The diagonal is a little over one, because look-alike landmarks would make the matrix singular.
     factor = torch.linalg.cholesky(kernel(landmarks).double().fill_diagonal_(1.01), upper=True)
@@ -63,36 +65,46 @@ class Probe:
         folds: Tensor | None = None,
     ) -> None:
         self._stretch = constants.small_class_stretch
-        self._groups, self._fitted, self._ranks = groups, fitted, ranks
+        self._groups, self._ranks = groups, ranks
         fit = (lifted, fitted, torch.tensor(_PENALTIES, device=ranks.device), ranks, basis)
         self._ridge = Ridge(*fit) if folds is None else FoldedRidge(*fit, folds)
+        self._sample, self._if_corrected = lifted.sample(fitted), set(_IF_CORRECTED)
 
-    def best_penalty(self, targets: SoftLabels, count: int) -> int:
-        """The one whose held-out scores correlate best with `targets`."""
+    def scores(
+        self, targets: SoftLabels, labels: Tensor, count: int, corrected: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Each image's label and its best rivals, and their scores in the columns of a posterior.
+
+        The penalty is the one whose held-out scores correlate best with `targets`. For `corrected` labels it
+        is chosen once, and is never more than it was for the given ones.
+        """
         moments = self._ridge.moments(targets, count + 1)
-        return max(range(len(_PENALTIES)), key=lambda penalty: self._correlation(moments, penalty, targets))
+        choices = sorted(self._if_corrected if corrected else _PENALTIES)
+        correlations = {each: self._correlation(moments, each, targets) for each in choices}
+        lead = _LEAD_NEEDED if corrected else 0
+        penalty = max(choices, key=lambda each: correlations[each] - lead * (each < choices[-1]))
+        self._if_corrected = {penalty} if corrected else {min(each, penalty) for each in _IF_CORRECTED}
 
-    def _correlation(self, moments: Moments, penalty: int, targets: SoftLabels) -> float:
-        """Of the held-out scores with the targets, in each rank's first chunk."""
-        sums = moments.means.new_zeros(3)
-        for rows, scores in islice(self._ridge.held_out_scores(moments, penalty, targets), 1):
-            fitted = self._fitted[rows]
-            scores, wanted = scores[fitted], targets.dense(rows[fitted], len(moments.means)) - moments.means
-            sums = torch.stack([(scores * wanted).sum(), scores.square().sum(), wanted.square().sum()])
-        product, *squares = self._ranks.sum(sums).tolist()
-        return product / (math.sqrt(math.prod(squares)) + 1e-9)
-
-    def scores(self, targets: SoftLabels, labels: Tensor, count: int, penalty: int) -> tuple[Tensor, Tensor]:
-        """Each image's label and its best rivals, and their scores in the columns of a posterior."""
-        moments = self._ridge.moments(targets, count + 1)
         stretch = F.pad((moments.means[:-1] * count).clamp(min=1e-3) ** -self._stretch, (0, 1), value=1.0)
         # The score of an image outside a class lies this far below the class's mean target.
-        floors = max(0, self._correlation(moments, penalty, targets)) ** 2 * moments.means
+        floors = max(0, correlations[penalty]) ** 2 * moments.means
         width = min(count, _CANDIDATES)
         classes, scores = labels.new_zeros(len(labels), width), stretch.new_zeros(len(labels), width + 2)
-        for rows, dense in self._ridge.held_out_scores(moments, penalty, targets, self._groups):
-            classes[rows], scores[rows] = _candidates(stretch * (dense + floors), labels[rows], width)
+        for rows, dense in self._ridge.held_out_scores(
+            moments, _PENALTIES.index(penalty), targets, self._groups
+        ):
+            classes[rows], scores[rows] = _candidates(dense.add_(floors).mul_(stretch), labels[rows], width)
         return self._ranks.merge(classes), self._ranks.merge(scores)
+
+    def _correlation(self, moments: Moments, penalty: float, targets: SoftLabels) -> float:
+        """Of the held-out scores with the targets, in a sample of the fitted rows."""
+        ((rows, scores),) = self._ridge.held_out_scores(
+            moments, _PENALTIES.index(penalty), targets, only=self._sample
+        )
+        wanted = targets.dense(rows, len(moments.means)) - moments.means
+        sums = torch.stack([(scores * wanted).sum(), scores.square().sum(), wanted.square().sum()])
+        product, *squares = self._ranks.sum(sums).tolist()
+        return product / (math.sqrt(math.prod(squares)) + 1e-9)
 
 
 def _candidates(scores: Tensor, labels: Tensor, width: int) -> tuple[Tensor, Tensor]:

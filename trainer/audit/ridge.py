@@ -14,9 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from winnow.trainer.audit.products import dot_products
 from winnow.trainer.audit.soft_labels import SoftLabels
-from winnow.trainer.models.feature_file import FeatureFile
+from winnow.trainer.models.feature_file import Chunk, FeatureFile
 from winnow.trainer.runtime.ranks import Ranks
+
+_BAND = 256  # X'X is symmetric, so only its upper half is computed, in bands of this many rows
 
 
 class Moments(NamedTuple):
@@ -40,21 +43,26 @@ class Ridge:
         self._features, self._fitted, self._ranks = features, fitted, ranks
         total = torch.zeros(features.width + 1, dtype=torch.float64, device=ranks.device)
         for rows, chunk in features:
-            total += torch.cat([chunk[fitted[rows]].sum(dim=0), fitted[rows].sum()[None]])
+            total += torch.cat([fitted[rows].float() @ chunk, fitted[rows].sum()[None]])
         self._count = max(1, int(ranks.sum(total)[-1]))
         self.mean = (total[:-1] / self._count).float()
 
         gram = total.new_zeros(features.width, features.width)
         for _, chunk in self._fitted_rows():
-            gram += chunk.T @ chunk
-        ranks.sum(gram)
+            columns = chunk.T.contiguous()
+            for start in range(0, features.width, _BAND):
+                band = slice(start, start + _BAND)
+                gram[band, start:] += dot_products(columns[band], columns[start:])
+        gram = ranks.sum(gram).triu() + gram.triu(1).T
         variances, axes = torch.linalg.eigh((gram if basis is None else basis.T @ gram @ basis).float())
-        self._axes = ranks.broadcast((axes if basis is None else basis.float() @ axes).contiguous())
+        self._axes = ranks.broadcast((axes if basis is None else basis.float() @ axes).T.contiguous())
         self._gains = 1 / (variances.relu() + penalties[:, None] * (variances.sum() / self._count + 1e-9))
 
         self._leverages = self._gains.new_zeros(len(fitted), len(penalties))
         for rows, chunk in self._fitted_rows():
-            self._leverages[rows] = (chunk @ self._axes).square_() @ self._gains.T + 1 / self._count
+            self._leverages[rows] = (
+                dot_products(chunk, self._axes).square_() @ self._gains.T + 1 / self._count
+            )
         ranks.merge(self._leverages)
 
     def moments(self, targets: SoftLabels, class_count: int) -> Moments:
@@ -62,27 +70,31 @@ class Ridge:
         for rows, chunk in self._fitted_rows():
             products += targets.weighted_sums(rows, chunk, class_count)
             totals.index_add_(0, targets.classes[rows].flatten(), targets.weights[rows].flatten())
-        return Moments(self._ranks.sum(products) @ self._axes, self._ranks.sum(totals) / self._count)
+        return Moments(self._ranks.sum(products) @ self._axes.T, self._ranks.sum(totals) / self._count)
 
     def weights(self, moments: Moments, penalty: int) -> Tensor:
         """W, [classes, width]. `penalty` is a position in `penalties`."""
-        return (moments.products * self._gains[penalty]) @ self._axes.T
+        return (moments.products * self._gains[penalty]) @ self._axes
 
     def held_out_scores(
-        self, moments: Moments, penalty: int, targets: SoftLabels, stand_ins: Tensor | None = None
+        self,
+        moments: Moments,
+        penalty: int,
+        targets: SoftLabels,
+        stand_ins: Tensor | None = None,
+        only: Chunk | None = None,
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """This rank's rows and their scores, in chunks. A row's stand-in is the one fitted in its place."""
+        """This rank's rows, or `only` those, and their scores. A row's stand-in is fitted in its place."""
         weights = self.weights(moments, penalty)
-        for rows, chunk in self._features:
+        for rows, chunk in [only] if only else self._features:
             own = rows if stand_ins is None else stand_ins[rows]
             leverage = self._leverages[own, penalty, None]
-            scores = (chunk - self.mean) @ weights.T - leverage * (
-                targets.dense(own, len(weights)) - moments.means
-            )
-            yield rows, scores / (1 - leverage).clamp(min=1e-3)
+            scores = dot_products(chunk - self.mean, weights).addcmul_(leverage, moments.means)
+            scores.scatter_add_(1, targets.classes[own], -leverage * targets.weights[own])
+            yield rows, scores.div_((1 - leverage).clamp(min=1e-3))
 
     def _fitted_rows(self) -> Iterator[tuple[Tensor, Tensor]]:
         return (
-            (rows[self._fitted[rows]], chunk[self._fitted[rows]] - self.mean)
+            (rows[self._fitted[rows]], chunk[self._fitted[rows]].sub_(self.mean))
             for rows, chunk in self._features
         )

@@ -1,7 +1,6 @@
 """The default method: SNSCL on what the audit says that each image shows."""
 
 import math
-from itertools import islice
 from typing import Any, Self
 
 import torch
@@ -97,10 +96,9 @@ class Auto(Extension):
         ridge = Ridge(features, everything, labels.weights.new_tensor([_CLASSIFIER_PENALTY]), ranks)
         moments = ridge.moments(labels, count + 1)
         scales = torch.logspace(0, 2, 21, device=ranks.device)
-        losses = torch.zeros_like(scales)
-        for rows, scores in islice(ridge.held_out_scores(moments, 0, labels), 1):
-            targets, logits = labels.dense(rows, count + 1)[:, :-1], (scores + moments.means)[:, :-1]
-            losses += torch.stack([F.cross_entropy(scale * logits, targets) for scale in scales])
+        ((rows, scores),) = ridge.held_out_scores(moments, 0, labels, only=features.sample(everything))
+        targets, logits = labels.dense(rows, count + 1)[:, :-1], (scores + moments.means)[:, :-1]
+        losses = torch.stack([F.cross_entropy(scale * logits, targets, reduction="sum") for scale in scales])
         scale, weights = scales[ranks.sum(losses).argmin()], ridge.weights(moments, 0)
         classifier = self.network.classifier
         classifier.weight.copy_(ranks.broadcast(scale * weights[:-1]))

@@ -12,10 +12,14 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from winnow.data_pipelines.errors import StorageError
+from winnow.data_pipelines.randomness import keyed_rng
 from winnow.trainer.runtime.ranks import Ranks
 
-CHUNK_ROWS = 4096
+CHUNK_ROWS = 1024  # the memory of a larger chunk would be mapped afresh each time, which is slow
+_SAMPLED_ROWS = 4096
 _BLOCK_BYTES = 2**24
+
+Chunk = tuple[Tensor, Tensor]  # rows of the table, and their features
 
 
 class FeatureFile:
@@ -40,13 +44,20 @@ class FeatureFile:
             self._file.write(features.half().cpu().numpy().tobytes())
             self._file.flush()
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """(rows of the table, their features)."""
+    def __iter__(self) -> Iterator[Chunk]:
         self._file.seek(0)
         for rows in torch.cat(self._rows).split(CHUNK_ROWS) if self._rows else ():
             chunk = np.empty((len(rows), self.width), dtype=np.float16)
             self._file.readinto(chunk.data)
             yield rows, torch.from_numpy(chunk).to(self.device).float()
+
+    def sample(self, among: Tensor) -> Chunk:
+        """This rank's share of a few thousand random rows. The first rows may all be of one class."""
+        draws = torch.from_numpy(keyed_rng("sample").random(len(among))).to(self.device)
+        chosen = among & (draws * among.sum() < _SAMPLED_ROWS)
+        parts = [(chosen.new_zeros(0, dtype=torch.long), torch.zeros(0, self.width, device=self.device))]
+        parts += [(rows[chosen[rows]], features[chosen[rows]]) for rows, features in self]
+        return torch.cat([rows for rows, _ in parts]), torch.cat([features for _, features in parts])
 
     def gather(self, wanted: NDArray[np.int64], ranks: Ranks) -> Tensor:
         """The features of some rows, given in rising order, from all ranks. Zeros where there are none."""
