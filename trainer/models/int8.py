@@ -28,7 +28,8 @@ _STEP = 4 / 127  # of a normalised token, which is clipped at four deviations
 _CENTRED, _MOSTLY_POSITIVE = 128, 24  # the bytes that stand for zero
 _LOWEST_GELU = -0.17
 _ROUNDER = 1.5 * 2**23  # a float this large holds the nearest integer in its lowest bits
-_RIVALS = 4
+_SCORES_A_THREAD = 2**23  # of attention, which grows with the square of an image's tokens
+_RIVALS = 4  # the next likeliest classes, whose boundaries may be close
 _CLOSE = 0.004  # of the features' length
 
 
@@ -96,15 +97,16 @@ class _Block:
     def __call__(self, tokens: Tensor, wanted: int | None) -> Tensor:
         """The first `wanted` tokens, or all. Overwrites `tokens`."""
         qkv = self._qkv(tokens, self._attention_type).unflatten(2, (3, self._heads, -1))
-        queries, keys, values = qkv.permute(2, 0, 3, 1, 4).contiguous()
-        mixed = _attention(queries[:, :, :wanted], keys, values)
+        images = max(1, _SCORES_A_THREAD * torch.get_num_threads() // (self._heads * tokens.shape[1] ** 2))
+        mixed = torch.cat([_attention(part, wanted) for part in qkv.split(images)])
         tokens = self._projection.add_to(tokens[:, :wanted], mixed)
         return self._contraction.add_to(tokens, self._expansion(tokens, torch.float32, gelu=True))
 
 
-def _attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def _attention(qkv: Tensor, wanted: int | None) -> Tensor:
     """[images, tokens, width] in fp32, with scores in bits. Faster than torch's for a few hundred tokens."""
-    scores = queries @ keys.mT
+    queries, keys, values = qkv.permute(2, 0, 3, 1, 4).contiguous()
+    scores = queries[:, :, :wanted] @ keys.mT
     # Subtracting each row's largest score takes longer than the rest, and few rows need it.
     weights = scores.exp2()
     totals = weights.sum(dim=3).float()
@@ -163,7 +165,7 @@ class _Int8Weight:
         gelu: bool = False,
     ) -> Tensor:
         """`rounded` holds `_ROUNDER` plus a byte, of which `zero` stands for zero."""
-        # Unsigned, because oneDNN takes a thousand times as long over signed bytes with packed weights.
+        # Unsigned, because oneDNN may have only its very slow reference code for signed bytes.
         inputs = rounded.view(torch.int32).to(torch.uint8)
         activation: tuple[str, list[float], str] = ("gelu", [], "none") if gelu else ("none", [], "")
         return torch.ops.onednn.qlinear_pointwise(

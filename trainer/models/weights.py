@@ -1,8 +1,12 @@
 """Saving a run's model, and loading it again."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.storage import read_file, write_file
@@ -36,7 +40,7 @@ def load_delivered_model(run: RunFolder) -> nn.Module:
             "In Python, pass that module as `model` to winnow.predict or winnow.evaluate. "
             f"To export it, load {run.model} into it."
         )
-    with torch.random.fork_rng(devices=[]):  # the caller's random numbers stay as they were
+    with torch.random.fork_rng(devices=[]), _NoRandomStart():  # the caller's random numbers stay as they were
         model = create_model(info.model_name, len(info.classes), info.image_size)
     _load_weights(model, run)
     return model.eval()
@@ -60,6 +64,20 @@ def hand_back_weights(run: RunFolder, module: nn.Module, ranks: Ranks) -> None:
     ranks.leader_does(lambda: _load_weights(module, run))
     content = ranks.leader_bytes(safetensors.torch.save(portable(module.state_dict())))
     module.load_state_dict(safetensors.torch.load(content))
+
+
+class _NoRandomStart(TorchFunctionMode):
+    """Leaves parameters unset. Drawing a large model's takes longer than loading it."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in (nn.init.kaiming_uniform_, Tensor.uniform_, Tensor.erfinv_):
+            target = args[0] if args else kwargs["tensor"]
+            if isinstance(target, nn.Parameter):
+                return target
+        return function(*args, **kwargs)
 
 
 def _info_of_trained(run: RunFolder) -> RunInfo:
