@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn.mixture import GaussianMixture
 
-from winnow.trainer.samples.mixture import fit_gaussians, paper_reliability, reliability
+from winnow.trainer.samples.mixture import contradicted_share, fit_gaussians, paper_reliability, reliability
 
 CLASSES = 20
 
@@ -92,6 +92,31 @@ def test_hard_lone_and_absent_classes_are_not_flagged_whole():
     found = flagged(losses, labels, CLASSES + 2)
     assert not found[0]
     assert (found == wrong)[labels == 3].float().mean() > 0.95
+
+
+def test_doubt_grows_without_a_jump_as_the_two_groups_part():
+    rng, labels = np.random.default_rng(0), torch.arange(5000) % CLASSES
+    base, wrong = torch.tensor(rng.normal(3, 0.5, 5000)).float(), torch.tensor(rng.random(5000) < 0.4)
+    shares = [flagged(base + gap * wrong, labels).float().mean() for gap in np.arange(1, 1.5, 0.004)]
+    assert shares[0] == 0
+    assert shares[-1] == pytest.approx(0.4, abs=0.03)
+    assert np.abs(np.diff(shares)).max() < 0.1
+
+
+@pytest.mark.parametrize("contradicted", [0.0, 0.01, 0.1, 0.4])
+def test_one_group_of_losses_is_doubted_as_far_as_the_model_contradicts_it(contradicted):
+    losses = torch.tensor(np.random.default_rng(0).gamma(4, 0.3, 5000)).float().sort().values
+    probabilities = reliability(losses, torch.zeros(5000, dtype=torch.long), CLASSES, contradicted)
+    assert contradicted - 1e-3 <= (probabilities < 0.5).float().mean() <= 2 * contradicted + 1e-3
+    assert (probabilities.diff() <= 1e-6).all()
+
+
+def test_only_clear_contradictions_on_the_surest_images_count():
+    leads, every_fourth = torch.linspace(1, 0, 400), torch.arange(400) % 4 == 0
+    assert contradicted_share(leads, every_fourth) == 0.25
+    assert contradicted_share(leads, leads < 0.8) == 0  # wrong on hard images only
+    assert contradicted_share(leads / 5, every_fourth) == 0  # it has learnt little
+    assert contradicted_share(leads[:0], every_fourth[:0]) == 0
 
 
 def test_a_larger_loss_is_never_more_reliable():

@@ -12,6 +12,10 @@ _MAX_LOSS = 30.0
 _VARIANCE_FLOOR = 5e-4  # of the squared range
 _SMALLEST_CLEAN_SHARE = 0.01
 _CLASS_QUANTILE = 0.1
+_RAMP_WIDTH = 0.2
+_SUREST_SHARE = 0.1
+_CLEAR_LEAD = 0.3  # a model that has learnt little is wrong on its surest images too
+_FADE = 0.3  # nats
 
 
 class Gaussians(NamedTuple):
@@ -31,12 +35,12 @@ class Gaussians(NamedTuple):
         inside, beyond = self.log_densities(losses.clamp(max=self.means[1])), self.log_densities(losses)
         return torch.minimum(inside[:, 0] - inside[:, 1], beyond[:, 0] - beyond[:, 1]).sigmoid()
 
-    def is_bimodal(self, class_count: int) -> Tensor:
-        """Whether these are two groups, not one skewed group, and the model disbelieves the second."""
+    def bimodality(self, class_count: int) -> Tensor:
+        """From 0 to 1: how far these are two groups, and the model disbelieves the second."""
         separation = (self.means[1] - self.means[0]) / self.variances.mean().sqrt()
-        worse_than_guessing = self.means[1] > math.log(max(class_count, 8))
-        is_apart = separation > torch.where(worse_than_guessing, 1.5, 2.0)
-        return is_apart & (self.means[1] > math.log(3)) & (self.weights[0] > _SMALLEST_CLEAN_SHARE)
+        needed = 2 - 0.5 * _ramp(self.means[1], math.log(max(class_count, 8)))  # less if worse than guessing
+        disbelief = _ramp(self.means[1], math.log(3))
+        return _ramp(separation, needed) * disbelief * _ramp(self.weights[0], _SMALLEST_CLEAN_SHARE)
 
 
 def fit_gaussians(losses: Tensor) -> Gaussians:
@@ -72,12 +76,43 @@ def paper_reliability(losses: Tensor) -> Tensor:
     return torch.where(scaled.isfinite(), fit_gaussians(scaled).clean_probability(scaled), 1.0)
 
 
-def reliability(losses: Tensor, labels: Tensor, class_count: int) -> Tensor:
-    """The same with guards: it doubts no label unless the losses form two groups, and no class as a whole."""
+def reliability(losses: Tensor, labels: Tensor, class_count: int, contradicted: float = 0.0) -> Tensor:
+    """The same with guards: it doubts no class as a whole, and only as many labels as the evidence allows.
+
+    There are two signs of wrong labels: a second group of losses, and `contradicted_share`. It doubts at most
+    twice the share that the stronger sign shows, and at least the share `contradicted`.
+    """
     losses = losses - _class_offsets(losses, labels, class_count)[labels]
-    fit = fit_gaussians(losses)
-    doubted = losses.isfinite() & fit.is_bimodal(class_count) & (losses > math.log(2))
-    return torch.where(doubted, fit.clean_probability(losses), 1.0)
+    fit, losses = fit_gaussians(losses), torch.where(losses.isfinite(), losses, torch.nan)
+    allowed = 2 * max(float(fit.bimodality(class_count) * fit.weights[1]), contradicted)
+    by_mixture = torch.where(losses > _cut(losses, allowed), fit.clean_probability(losses), 1.0)
+    excess = losses - _cut(losses, contradicted)
+    return torch.where(excess > 0, torch.minimum(by_mixture, (-excess / _FADE).sigmoid()), by_mixture)
+
+
+def contradicted_share(leads: Tensor, disagrees: Tensor) -> float:
+    """Of the images that the model is surest of, the share whose label it clearly contradicts.
+
+    A model's own mistakes fall on hard images, but wrong labels fall on easy ones too. `leads` is the
+    likeliest class's probability less the next one's. Memorising makes this an underestimate of the noise.
+    """
+    if not len(leads):
+        return 0.0
+    leads, rows = leads.topk(math.ceil(_SUREST_SHARE * len(leads)))
+    return float((disagrees[rows] & (leads > _CLEAR_LEAD)).float().mean())
+
+
+def _cut(losses: Tensor, share: float) -> Tensor:
+    """The loss that `share` of the known ones exceed. A label that gets over 50% is never beyond it."""
+    known = losses[~losses.isnan()]
+    trusted = len(known) - round(share * len(known))
+    lowest = losses.new_tensor(math.log(2))
+    return known.kthvalue(trusted).values.maximum(lowest) if trusted > 0 else lowest
+
+
+def _ramp(value: Tensor, start: Tensor | float) -> Tensor:
+    """0 up to `start`, and 1 from a little above it."""
+    return ((value / start - 1) / _RAMP_WIDTH).clamp(0, 1)
 
 
 def _histogram(losses: Tensor, known: Tensor, top: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from winnow.trainer.config import MixtureRule
 from winnow.trainer.runtime.ranks import Ranks
-from winnow.trainer.samples.mixture import paper_reliability, reliability
+from winnow.trainer.samples.mixture import contradicted_share, paper_reliability, reliability
 from winnow.trainer.samples.sparse_rows import SparseRows
 
 
@@ -91,7 +91,15 @@ class SampleTable:
         losses = self.column(column) if column else self.loss
         if self.mixture == "paper":
             return paper_reliability(losses)
-        return reliability(losses, self.labels.long(), self.class_count)
+        return reliability(losses, self.labels.long(), self.class_count, self.contradicted_share())
+
+    def contradicted_share(self) -> float:
+        """By the run's mean predictions. A first score alone may be that of a nearly untrained model."""
+        evidence, rows = self.settled.evidence, self.settled.observations[:-1] > 1
+        scores = torch.column_stack([evidence.given, evidence.scores.float()])[:-1][rows].exp()
+        others = (self.class_count - scores.shape[1]) * evidence.rest[:-1][rows].float().exp()
+        best, columns = (scores / (scores.sum(dim=1) + others)[:, None]).topk(2, dim=1)
+        return contradicted_share(best[:, 0] - best[:, 1], columns[:, 0] > 0)
 
     def record(self, rows: Tensor, mask: Tensor, logits: Tensor, columns: Tensor | None = None) -> None:
         """Note the logits of an unmixed weak view. In an epoch, only one rank may record a sample."""
