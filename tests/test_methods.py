@@ -244,6 +244,7 @@ def test_mlc_learns_to_correct_labels(data, tmp_path):
 def test_a_meta_learner_trains_a_transformer_with_accumulated_gradients(data, tmp_path):
     settings = {"model.name": "test_vit", "data.image_size": 32, "epochs": 1, "warmup_epochs": 0}
     settings |= {"batch_size": 50, "runtime.device_batch_size": 25, "optimizer.lr": 0.001}
+    settings |= {"mlc.look_ahead": "network"}
     assert train_case(data, tmp_path, "mlc", settings).method.teacher.output.weight.any()
 
 

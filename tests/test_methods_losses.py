@@ -14,6 +14,7 @@ from winnow.data_pipelines.loading.augment import strong_augment
 from winnow.trainer.methods import build_method, cdr, method_class, mixup, pnp, selection, sft
 from winnow.trainer.methods.base import Batch, Context, Step
 from winnow.trainer.methods.divergences import jensen_shannon
+from winnow.trainer.methods.meta_learner import Trusted
 from winnow.trainer.recipes.loading import load_recipe
 from winnow.trainer.runtime.ranks import Ranks
 from winnow.trainer.samples.table import SampleTable
@@ -104,7 +105,7 @@ def assert_same_loss_and_gradients(method, loss, expected):
         ("gce", [0.5, 0, 0.5], (1 - (0.5**0.7 + 0.2**0.7) / 2) / 0.7),
         ("sym", [0, 1, 0], -0.1 * log(0.3) - 0.7 * log(1e-4)),
         ("sym", [0.5, 0.5, 0], -0.05 * log(0.5 * 0.3) - 0.8 * log(0.5) - 0.2 * log(1e-4)),
-        ("peer-loss", [0, 1, 0], -log(0.3) + 0.1 * (log(0.5) / 2 + log(0.3) / 4 + log(0.2) / 4)),
+        ("peer-loss", [0, 1, 0], -log(0.35) + log(0.55) / 2 + log(0.35) / 4 + log(0.25) / 4),
     ],
 )
 def test_robust_losses_by_hand(name, target, expected):
@@ -218,13 +219,17 @@ def test_the_meta_gradient_against_finite_differences(name):
         parameter.normal_(std=0.1)
     direction = [torch.randn_like(parameter) for parameter in method.teacher.parameters()]
 
-    def trusted_loss(distance):
+    def trusted_logits(distance):
         moved = copy.deepcopy(method)
         for parameter, change in zip(moved.teacher.parameters(), direction, strict=True):
             parameter += distance * change
         moved(batch, None).losses["classification"][:6].mean().backward()
         torch.optim.SGD(moved.network.parameters(), lr=2 * 0.1).step()  # the classifier learns twice as fast
-        return F.cross_entropy(moved.network(batch.views[1])[1], LABELS).item()
+        return moved.network(batch.views[1])[1].detach()
+
+    def trusted_loss(distance):
+        logits = trusted_logits(distance)  # a change that moves all images alike does not count
+        return F.cross_entropy(logits - (logits - trusted_logits(0)).mean(dim=0), LABELS).item()
 
     gradients = method.teacher_gradients(batch, batch.views[1], LABELS, 0.1)
     slope = sum((gradient * change).sum() for gradient, change in zip(gradients, direction, strict=True))
@@ -238,8 +243,10 @@ def test_the_meta_learners_losses_against_naive_versions():
     weights = weighting.teacher.weigh(plain.detach()[:, None])[:, 0]
     expected = (weights * plain).sum() / weights.sum()
     assert_same_loss_and_gradients(weighting, total(weighting(batch, None)), expected)
-    expected = naive_ce(predict(correcting.network, batch.views[0]), 0.9 * batch.targets + 0.1 / 3).mean()
-    assert_same_loss_and_gradients(correcting, total(correcting(batch, None)), expected)
+    expected = naive_ce(predict(correcting.network, batch.views[0]), 0.5 * batch.targets + 0.5 / 3).mean()
+    expected = expected + 0.3 * F.cross_entropy(correcting.network(batch.views[1])[1], LABELS)
+    output = correcting(batch, Trusted(batch.views[1], LABELS))
+    assert_same_loss_and_gradients(correcting, total(output), expected)
 
 
 def test_mixup_blends_pairs_and_scores_the_unmixed_view():

@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -18,6 +19,7 @@ from winnow.data_pipelines.loading.order import BLOCK, Plan, balanced_draws, shu
 from winnow.data_pipelines.randomness import keyed_rng
 from winnow.trainer.models.passes import Passes
 from winnow.trainer.recipes.loading import load_recipe
+from winnow.trainer.runs.decisions import BY_REVIEWER, DECIDED_BY
 from winnow.trainer.runs.folder import RunFolder
 from winnow.trainer.samples.table import SampleTable
 from winnow.trainer.training.data import load_data
@@ -126,6 +128,35 @@ def test_only_a_meta_learner_takes_from_val_and_at_most_half(uneven, settings, l
     data = load_data(Dataset(uneven), load_recipe(None, settings))
     assert len(data.trusted) == lent
     assert sorted([*data.trusted.id, *data.validation.id]) == sorted(data.splits["val"].id)
+
+
+def review_of(dataset, classes, file):
+    """A reviewer has settled seven images of each of these classes. The audit has changed another."""
+    train = dataset.samples("train")
+    settled = np.concatenate([train.id[train.label == label][:7] for label in classes])
+    ids = [*settled, np.setdiff1d(train.id, settled)[0]]
+    labels = [dataset.manifest.classes[train.label[train.id == id][0]] for id in ids]
+    deciders = [BY_REVIEWER] * len(settled) + ["audit"]
+    pq.write_table(pa.table({"key": dataset.keys.take(ids), "label": labels, DECIDED_BY: deciders}), file)
+    return settled
+
+
+@pytest.mark.parametrize(("method", "classes", "each"), [("mlc", 3, 5), ("mlc", 2, 0), ("ce", 3, 0)])
+def test_a_review_of_most_classes_lends_trusted_images(shapes, tmp_path, method, classes, each):
+    dataset, file = Dataset(shapes), tmp_path / "labels.parquet"
+    settled = review_of(dataset, range(classes), file)
+    data = load_data(dataset, load_recipe(None, {"method": method, "data.labels": str(file)}))
+    assert np.bincount(data.trusted.label, minlength=classes).tolist() == [each] * classes
+    assert set(data.trusted.id) <= set(settled) <= set(data.train.id)
+
+
+def test_a_meta_learner_says_that_it_trusts_a_review(shapes, tmp_path, caplog):
+    review_of(Dataset(shapes), range(4), tmp_path / "labels.parquet")
+    settings = SETTINGS | {"epochs": 2, "noise.kind": "none", "noise.rate": 0.0}
+    winnow.train(
+        shapes, tmp_path / "run", method="mlc", labels=tmp_path / "labels.parquet", settings=settings
+    )
+    assert "mlc takes as right the labels of 20 reviewed training images" in caplog.text
 
 
 def test_a_meta_learner_says_what_it_took_and_is_not_measured_on_it(shapes, tmp_path, caplog, monkeypatch):

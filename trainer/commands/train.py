@@ -98,7 +98,12 @@ def _train(job: Job) -> Findings:
             log.warning(
                 "There is no trusted split, so %s learns from %d images of val, and takes their labels as "
                 "right. Only the other %d measure val accuracy and choose the best epoch.",
-                *(recipe.method, len(job.data.trusted), len(job.data.validation)),
+                *(recipe.method, job.data.lent.sum(), len(job.data.validation)),
+            )
+        if len(job.data.reviewed):
+            log.warning(
+                "There is no trusted split, so %s takes as right the labels of %d reviewed training images.",
+                *(recipe.method, len(job.data.reviewed)),
             )
     by_probe = judge_by_probe(job) if recipe.audit.probe else None
     method = build_method(recipe, method_context(job, by_probe))

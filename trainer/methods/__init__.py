@@ -62,7 +62,7 @@ def method_class(name: str) -> type[Method]:
 
 
 def trusted_per_class(recipe: Recipe) -> int:
-    """How many images of each class the method takes from `val`, if there is no trusted split."""
+    """How many of each class the method takes from `val`, and from a review, without a trusted split."""
     settings = recipe.section(method_class(recipe.method).settings_class())
     return settings.per_class_from_val if isinstance(settings, MetaSettings) and not recipe.audit_only else 0
 
@@ -77,7 +77,8 @@ def check_method(recipe: Recipe, trusted_images: int) -> None:
         raise WinnowError(
             "This method learns from a few images whose labels are known to be right, and the data has "
             "none. Put about five for each class in a trusted/ folder beside train/, or pack them with "
-            "`winnow pack --trusted SOURCE`. A val split whose labels are right will also do."
+            "`winnow pack --trusted SOURCE`. A val split whose labels are right will also do, and so will "
+            "exported --labels in which a reviewer has settled images of most classes."
         )
 
 

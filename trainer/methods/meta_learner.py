@@ -1,6 +1,6 @@
 """What MW-Net and MLC share: a small teacher network that shapes the loss, and learns from trusted images."""
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,14 @@ class MetaSettings(MethodSettings):
     trusted_images: Count = 2048
     """The most trusted images that an epoch draws and keeps decoded on the device."""
     per_class_from_val: Count = 5
-    """Without a trusted split, it trusts this many images of each class in `val`, and at most half."""
+    """Without a trusted split, it trusts this many of each class: reviewed ones, and up to half of `val`."""
+    look_ahead: Literal["classifier", "network"] = "classifier"
+    """What the imagined step moves. The papers move the whole network, at over twice the cost."""
+
+
+class Trusted(NamedTuple):
+    images: Tensor
+    labels: Tensor
 
 
 class Teacher(nn.Module):
@@ -41,15 +48,18 @@ class MetaLearner(Method):
         self.teacher = self.new_teacher().requires_grad_(False)
         self._optimizer = torch.optim.Adam(self.teacher.parameters(), self.settings.lr, fused=True)
         factors = learning_rate_factors(self.network, context.head_lr_factor)
-        self._factors = {name: factors[p] for name, p in self.network.named_parameters() if p in factors}
+        part = self.network if self.settings.look_ahead == "network" else self.network.classifier
+        moved = factors.keys() & set(part.parameters())
+        self._factors = {name: factors[p] for name, p in self.network.named_parameters() if p in moved}
 
     def new_teacher(self) -> Teacher:
         raise NotImplementedError
 
     @property
     def needs(self) -> Needs:
-        # The batch, its backward pass, the trusted batch, and the second backward pass.
-        return Needs(forward_passes=4, optimizers=[self._optimizer])
+        # The batch and the trusted batch, and for a whole network's look-ahead both backward passes.
+        passes = 4 if self.settings.look_ahead == "network" else 2
+        return Needs(forward_passes=passes, optimizers=[self._optimizer])
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"teacher": self.teacher.state()}
@@ -60,13 +70,15 @@ class MetaLearner(Method):
             count = self.settings.trusted_images
             self._trusted_images, self._trusted_labels = self.context.trusted_images(epoch, count)
 
-    def prepare(self, batch: Batch, step: Step) -> None:
-        if not self.warming_up:
-            chosen = (step.uniform("trusted") * len(self._trusted_labels)).long()
-            images, labels = self._trusted_images[chosen], self._trusted_labels[chosen]
-            self._update_teacher(self.teacher_gradients(batch, images, labels, step.lr))
+    def prepare(self, batch: Batch, step: Step) -> Trusted | None:
+        if self.warming_up:
+            return None
+        chosen = (step.uniform("trusted") * len(self._trusted_labels)).long()
+        trusted = Trusted(self._trusted_images[chosen], self._trusted_labels[chosen])
+        self._update_teacher(self.teacher_gradients(batch, *trusted, step.lr))
+        return trusted
 
-    def forward(self, batch: Batch, inputs: None) -> Output:
+    def forward(self, batch: Batch, inputs: Trusted | None) -> Output:
         features, logits = self.network(batch.views[0])
         if self.warming_up:
             return Output({"classification": cross_entropy(logits, batch.targets)}, features, logits)
@@ -79,13 +91,16 @@ class MetaLearner(Method):
     ) -> tuple[Tensor, ...]:
         """Of the loss on trusted images, through one imagined step of SGD on the batch."""
         teacher = {name: p.detach().requires_grad_() for name, p in self.teacher.named_parameters()}
-        weights = {name: self.network.get_parameter(name).detach().requires_grad_() for name in self._factors}
+        weights = {name: p.detach() for name, p in self.network.named_parameters()}
+        moved = {name: weights[name].requires_grad_() for name in self._factors}
         features, logits = self._run_with(weights, batch.views[0])
         losses = functional_call(self.teacher, teacher, (features.detach(), logits, batch.targets))
         loss = (losses * batch.mask).sum() / batch.mask.sum().clamp(min=1)
-        slopes = torch.autograd.grad(loss, weights, create_graph=True, materialize_grads=True)
+        slopes = torch.autograd.grad(loss, moved, create_graph=True, materialize_grads=True)
         stepped = {name: weights[name] - lr * factor * slopes[name] for name, factor in self._factors.items()}
-        trusted_loss = cross_entropy(self._run_with(stepped, images)[1], labels).mean()
+        trusted_loss = cross_entropy(
+            _without_shift(self._run_with(weights | stepped, images)[1]), labels
+        ).mean()
         return torch.autograd.grad(trusted_loss, list(teacher.values()))
 
     def _run_with(self, weights: dict[str, Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,3 +119,13 @@ class MetaLearner(Method):
         self._optimizer.found_inf = (~mean.isfinite().all()).float()  # type: ignore[attr-defined]
         self._optimizer.step()
         self._optimizer.zero_grad()
+
+
+def _without_shift(logits: Tensor) -> Tensor:
+    """The same values, but no gradient for a change that moves every image's logits alike.
+
+    Pooled features share a large mean, so a step mostly shifts whole classes. The teacher would learn to undo
+    the classifier's passing bias, which wrong labels do as well as right ones.
+    """
+    mean = logits.mean(dim=0)
+    return logits - mean + mean.detach()

@@ -8,16 +8,22 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from winnow.trainer.config import Weight
+from winnow.trainer.methods.base import Batch, Output
 from winnow.trainer.methods.divergences import cross_entropy, smooth
-from winnow.trainer.methods.meta_learner import MetaLearner, MetaSettings, Teacher
+from winnow.trainer.methods.meta_learner import MetaLearner, MetaSettings, Teacher, Trusted
 
 _LABEL_SIZE = 128
 _HIDDEN_SIZE = 256
-_INITIAL_DOUBT = 0.1
+_INITIAL_DOUBT = 0.5  # with less, the softmax is too saturated to leave the given label in a short run
+_DEVIATION_FLOOR = 0.1
 
 
 class MLCSettings(MetaSettings):
     key: ClassVar[str] = "mlc"
+
+    trusted_weight: Weight = 0.3
+    """The weight of the classifier's own loss on trusted images."""
 
 
 class CorrectedLoss(Teacher):
@@ -38,7 +44,10 @@ class CorrectedLoss(Teacher):
 
     def corrected_labels(self, features: Tensor, targets: Tensor) -> Tensor:
         """They start at the given ones. From a random start, a short run ends before they mean anything."""
+        # Their shared mean would drown what tells images apart.
+        features = (features - features.mean(dim=0)) / (features.std(dim=0) + _DEVIATION_FLOOR)
         change = self.output(self.hidden(torch.cat([features, self.embed(targets)], dim=1)))
+        change = change - change.mean(dim=0)  # the look-ahead would never notice whole classes drifting
         return (smooth(targets, _INITIAL_DOUBT).log() + change).softmax(dim=1)
 
     def forward(self, features: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
@@ -50,3 +59,9 @@ class MLC(MetaLearner):
 
     def new_teacher(self) -> Teacher:
         return CorrectedLoss(self.network.feature_size, self.context.table.class_count)
+
+    def forward(self, batch: Batch, inputs: Trusted | None) -> Output:
+        output = super().forward(batch, inputs)
+        if inputs is not None and (weight := self.settings.trusted_weight):
+            output.losses["trusted"] = weight * cross_entropy(self.network(inputs.images)[1], inputs.labels)
+        return output

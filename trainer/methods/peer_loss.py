@@ -9,22 +9,22 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from winnow.trainer.config import MethodSettings
+from winnow.trainer.config import MethodSettings, Positive
 from winnow.trainer.methods.base import Batch, Context, CrossEntropy
-
-_PROBABILITY_FLOOR = 1e-8  # without one, the loss falls without bound
 
 
 class PeerLossSettings(MethodSettings):
     key: ClassVar[str] = "peer_loss"
 
-    weight: Annotated[float, Field(ge=0, le=1)] = 0.1
+    weight: Annotated[float, Field(ge=0, le=1)] = 1.0
     """Alpha: the weight of the peer term."""
+    floor: Positive = 0.05
+    """Added to each probability before its logarithm, in both terms."""
 
 
-def peer_term(logits: Tensor, label_shares: Tensor) -> Tensor:
-    """The cross-entropy against another sample's label, as its expectation in place of one random draw."""
-    return -(label_shares * (logits.softmax(dim=1) + _PROBABILITY_FLOOR).log()).sum(dim=1)
+def bounded_cross_entropy(logits: Tensor, targets: Tensor, floor: float) -> Tensor:
+    """Unbounded, the peer term falls for ever, and a wrong label keeps its full pull however unlikely."""
+    return -(targets * (logits.softmax(dim=1) + floor).log()).sum(dim=1)
 
 
 class PeerLoss(CrossEntropy):
@@ -39,5 +39,9 @@ class PeerLoss(CrossEntropy):
     def losses(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
         if self.warming_up:
             return super().losses(logits, batch)
-        weight = self.settings.weight
-        return super().losses(logits, batch) | {"peer": -weight * peer_term(logits, self.label_shares)}
+        weight, floor = self.settings.weight, self.settings.floor
+        return {
+            "classification": bounded_cross_entropy(logits, batch.targets, floor),
+            # Against another sample's label, as its expectation in place of one random draw.
+            "peer": -weight * bounded_cross_entropy(logits, self.label_shares, floor),
+        }

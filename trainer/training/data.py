@@ -34,8 +34,9 @@ from winnow.data_pipelines.storage import exists, is_local, locate
 from winnow.trainer.config import SOURCE_OPTIONS, DataSettings, Recipe
 from winnow.trainer.methods import trusted_per_class
 from winnow.trainer.runs.folder import RunFolder
+from winnow.trainer.training.earlier_review import settled_ids
 from winnow.trainer.training.groups import sample_groups
-from winnow.trainer.training.hold_outs import lent_by_val, with_val_from_train
+from winnow.trainer.training.hold_outs import lent_by_review, lent_by_val, with_val_from_train
 from winnow.trainer.training.relabelling import inject_noise, relabel, without_class
 
 
@@ -48,6 +49,7 @@ class RunData:
     unlabelled: Samples  # training images without a label; not in `splits`
     unlabelled_name: str | None
     lent: NDArray[np.bool_]  # the images of `val` that stand in for a trusted split
+    reviewed: Samples  # training images that do so too, because a reviewer settled their labels
     group_column: str | None
     groups_by_id: NDArray[np.int64]
 
@@ -57,7 +59,7 @@ class RunData:
 
     @property
     def trusted(self) -> Samples:
-        return self.splits["val"][self.lent] if self.lent.any() else self.splits["trusted"]
+        return Samples.joined([self.splits["trusted"], self.splits["val"][self.lent], self.reviewed])
 
     @property
     def validation(self) -> Samples:
@@ -183,7 +185,11 @@ def load_data(dataset: Dataset, recipe: Recipe) -> RunData:
     }
     to_lend = 0 if len(splits["trusted"]) else trusted_per_class(recipe)
     lent, truth = lent_by_val(splits["val"], groups, to_lend, recipe.seed), splits["train"].truth
-    return RunData(dataset, classes, blind, truth, unlabelled, unlabelled_name, lent, group_column, groups)
+    settled = blind["train"][np.isin(blind["train"].id, settled_ids(recipe, dataset) if to_lend else [])]
+    reviewed = lent_by_review(settled, len(classes), to_lend, recipe.seed)
+    return RunData(
+        dataset, classes, blind, truth, unlabelled, unlabelled_name, lent, reviewed, group_column, groups
+    )
 
 
 def open_or_pack(recipe: Recipe, run: RunFolder, held_data: Data = None) -> Dataset:

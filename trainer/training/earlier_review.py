@@ -1,7 +1,9 @@
 """A run on exported labels inherits what the reviewer settled, so that no later export overturns it."""
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from winnow.data_pipelines.index import Dataset
 from winnow.data_pipelines.sources.table_files import read_sheets
@@ -26,6 +28,11 @@ def settled_keys(recipe: Recipe, dataset: Dataset) -> list[str]:
             is_settled = pc.equal(table[DECIDED_BY].cast(pa.string()), BY_REVIEWER)
             keys += table["key"].filter(is_settled).cast(pa.string()).drop_null().to_pylist()
     return list(dict.fromkeys(keys))
+
+
+def settled_ids(recipe: Recipe, dataset: Dataset) -> NDArray[np.int64]:
+    keys = pa.array(settled_keys(recipe, dataset), pa.large_string())
+    return np.flatnonzero(pc.is_in(dataset.keys, keys))
 
 
 def keep_settled(run: RunFolder, keys: list[str]) -> None:

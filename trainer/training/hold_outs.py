@@ -39,6 +39,16 @@ def lent_by_val(val: Samples, groups: Integers, per_class: int, seed: int) -> ND
     return _of_each_class(val, groups, lambda sizes: np.minimum(per_class, (sizes + 1) // 2), "trusted", seed)
 
 
+def lent_by_review(reviewed: Samples, classes: int, per_class: int, seed: int) -> Samples:
+    """They stay in training too. A review of a few classes lends none: it would pull the model to them."""
+    if 2 * len(np.unique(reviewed.label)) <= classes:
+        return reviewed[:0]
+    alone = np.arange(reviewed.id.max() + 1)
+    return reviewed[
+        _of_each_class(reviewed, alone, lambda sizes: np.minimum(per_class, sizes), "review", seed)
+    ]
+
+
 def _of_each_class(
     samples: Samples,
     groups: Integers,
