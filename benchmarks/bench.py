@@ -8,6 +8,7 @@ A stored result's folder is named after a digest of Winnow's source, the librari
 the data and the settings. A change to any of them therefore leads to another folder.
 """
 
+import inspect
 import json
 import os
 import shutil
@@ -21,6 +22,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+import winnow
 from benchmarks import ROOT
 from benchmarks.digests import digest, library_versions, source_digest
 from benchmarks.machine import CORES, describe_machine
@@ -45,7 +47,7 @@ class Result:
     """What a `winnow` command wrote to its `--out`."""
 
     path: Path
-    cpu_seconds: float | None  # None if the command was resumed, since a killed start leaves no count
+    cpu_seconds: float | None  # None if the command was resumed, or had no process of its own
 
     @property
     def folder(self) -> RunFolder:
@@ -78,6 +80,18 @@ class Bench:
 
     def train(self, data: Path, settings: Settings) -> Result:
         return self.winnow("train", "--data", data, *set_flags(self.training_settings(settings)))
+
+    def train_module(self, data: Path, settings: Settings, build: Callable[..., Any], *sizes: int) -> Result:
+        """Train `build(*sizes)` in this process, so that it can keep things from one run to the next."""
+        settings = self.training_settings(settings)
+        place = self._place("train", data, set_flags(settings), Path(inspect.getfile(build)), sizes)
+        out, record = place / "out", place / "finished.json"
+        if not record.exists():
+            print("winnow.train", data, *set_flags(settings), "--out", out, file=sys.stderr, flush=True)
+            winnow.train(data, out, model=build(*sizes), settings=settings)
+            _write_whole(record, {})
+            shutil.rmtree(out / "checkpoints", ignore_errors=True)
+        return Result(out, None)
 
     def winnow(self, command: str, *arguments: str | Path, reads: Sequence[Path] = ()) -> Result:
         """Run `winnow COMMAND ARGUMENTS --out FOLDER`, resume it, or reuse what it wrote.

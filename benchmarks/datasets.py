@@ -1,6 +1,7 @@
 """The real data sets under `--data`, packed. `--quick` keeps a few images of each."""
 
 import csv
+import random
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice, zip_longest
 from pathlib import Path
@@ -13,6 +14,19 @@ CIFAR_IMAGES = 10_000
 TRUSTED_A_CLASS = 2
 # The audit was developed on rows 20,000 to 24,999, and on the noise of other seeds.
 AUDITED_ROWS, AUDIT_SEED = range(30_000, 35_000), 7
+# For each class: the share of its images that is kept, and the two classes that it is mistaken for most.
+_LOOK_ALIKES = {
+    "airplane": (0.5, "ship", "bird"),
+    "automobile": (1.0, "truck", "ship"),
+    "bird": (0.35, "airplane", "frog"),
+    "cat": (0.9, "dog", "frog"),
+    "deer": (0.8, "horse", "bird"),
+    "dog": (0.6, "cat", "horse"),
+    "frog": (0.25, "cat", "bird"),
+    "horse": (0.45, "deer", "dog"),
+    "ship": (0.7, "airplane", "truck"),
+    "truck": (0.3, "automobile", "ship"),
+}
 _QUICK_CLASSES, _QUICK_A_CLASS, _QUICK_ROWS = 10, 10, 100
 
 
@@ -44,16 +58,34 @@ def grocery_with_trusted_split(bench: Bench, short_side: int) -> Path:
     return bench.winnow("pack", table, f"--short-side={short_side}", reads=[folder]).path
 
 
-def cifar10n(bench: Bench, column: str, images: int = CIFAR_IMAGES) -> Path:
+def cifar10n(bench: Bench, column: str, images: int = CIFAR_IMAGES, test_step: int = 1) -> Path:
     """The first training images with one column of human labels, and the true class to score against."""
-    folder = source(bench, "cifar10n")
-    train, test = (
-        list(csv.DictReader((folder / name).read_text().splitlines())) for name in ("train.csv", "test.csv")
-    )
+    return _pack_cifar(bench, column, _cifar_table(bench, "train")[:images], test_step)
+
+
+def look_alikes(bench: Bench, images: int, test_step: int) -> Path:
+    """A stand-in for Clothing-1M: uneven classes, and 38% of labels wrong, four in five as a look-alike."""
+    rng, rows = random.Random(0), []
+    for row in _cifar_table(bench, "train"):
+        kept, first, second = _LOOK_ALIKES[row["clean"]]
+        any_other = rng.choice([name for name in _LOOK_ALIKES if name != row["clean"]])
+        wrong = rng.choices([first, second, any_other], [0.5, 0.3, 0.2])[0]
+        if rng.random() < kept:
+            rows.append(row | {"look-alikes": wrong if rng.random() < 0.38 else row["clean"]})
+    return _pack_cifar(bench, "look-alikes", rows[:images], test_step)
+
+
+def _cifar_table(bench: Bench, split: str) -> list[dict[str, str]]:
+    return list(csv.DictReader((source(bench, "cifar10n") / f"{split}.csv").read_text().splitlines()))
+
+
+def _pack_cifar(bench: Bench, column: str, train: Sequence[dict[str, str]], test_step: int) -> Path:
+    folder, test = source(bench, "cifar10n"), _cifar_table(bench, "test")
     if bench.quick:
-        train, test = train[:_QUICK_ROWS], test[:: len(test) // _QUICK_ROWS]  # test.csv is sorted by class
-    rows = [(folder / row["path"], row[column], row["clean"], "train") for row in train[:images]]
-    rows += [(folder / row["path"], row["label"], row["label"], "test") for row in test]
+        train, test_step = train[:_QUICK_ROWS], len(test) // _QUICK_ROWS
+    rows = [(folder / row["path"], row[column], row["clean"], "train") for row in train]
+    # test.csv is sorted by class.
+    rows += [(folder / row["path"], row["label"], row["label"], "test") for row in test[::test_step]]
     table = _write_table(bench, f"cifar10n-{column}", ("path", "label", "truth", "split"), rows)
     return bench.winnow("pack", table, "--truth-column=truth", reads=[folder]).path
 
@@ -65,8 +97,7 @@ class Labelled(NamedTuple):
 
 
 def cifar10n_rows(bench: Bench, column: str) -> list[Labelled]:
-    folder = source(bench, "cifar10n")
-    rows = list(csv.DictReader((folder / "train.csv").read_text().splitlines()))
+    folder, rows = source(bench, "cifar10n"), _cifar_table(bench, "train")
     chosen = [rows[row] for row in AUDITED_ROWS[: bench.size(None, _QUICK_ROWS)]]
     return [Labelled(folder / row["path"], row[column], row["clean"]) for row in chosen]
 

@@ -1,12 +1,16 @@
 """The benchmarks' harness: what it reuses, and what it writes into the manual."""
 
+import copy
 import os
 
 import pytest
+import timm
+import torch
 
 from benchmarks import __main__ as command
 from benchmarks import bench as harness
 from benchmarks.bench import Bench
+from benchmarks.last_stage import LastStage
 from benchmarks.processes import Finished, run_python
 from benchmarks.suites import all_tables
 from benchmarks.tables import Table, has_region, write_regions
@@ -99,6 +103,18 @@ def test_jobs_get_cores_of_their_own(tmp_path):
     assert len(first) == len(second) == harness.CORES // 2
     assert not first & second
     assert len(os.sched_getaffinity(0)) == harness.CORES
+
+
+def test_the_cheap_last_stage_computes_what_timm_does():
+    torch.manual_seed(0)
+    resnet, images = timm.create_model("resnet18", zero_init_last=False).eval(), torch.randn(2, 2, 3, 64, 64)
+    cheap = LastStage(copy.deepcopy(resnet))
+    for batch in (images[0], images[1], images[0]):
+        logits = cheap(batch), resnet(batch)
+        torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+    sum(logits).sum().backward()
+    slopes = torch.stack([matrix.grad.T for matrix in cheap.trained[0][0].conv1.matrices], dim=2)
+    torch.testing.assert_close(slopes, resnet.layer4[0].conv1.weight.grad.flatten(2), atol=1e-4, rtol=1e-4)
 
 
 def test_peak_memory_is_the_commands_own():
