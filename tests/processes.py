@@ -216,10 +216,11 @@ class Jobs(ExitStack):
         self.data, self.out, self._folder, self._numbers = data, folder / "run", folder, itertools.count()
         self._weights = with_weights(TINY["model.name"], folder)
 
-    def start(self, *faults, ranks=1, settings=None, data=None, out=None):
+    def start(self, *faults, ranks=1, settings=None, data=None, out=None, entry=main):
         arguments = ["train", f"--data={data or self.data}", f"--out={out or self.out}"]
         logs = self._folder / f"logs-{next(self._numbers)}"
-        job = TrainingJob([*arguments, *flags(TINY | self._weights | (settings or {}))], ranks, faults, logs)
+        arguments += flags(TINY | self._weights | (settings or {}))
+        job = TrainingJob(arguments, ranks, faults, logs, entry)
         self.callback(job.kill)
         return job
 

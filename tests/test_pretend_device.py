@@ -13,6 +13,7 @@ from tests.pretend_device import DEVICE, is_on_device, pretend_device
 from tests.processes import STEP, Before, Raise
 from tests.tiny import with_weights, write_shapes
 from winnow.data_pipelines.loading.decoders.torchcodec import crop_together
+from winnow.trainer.cli import main
 from winnow.trainer.methods.base import CrossEntropy
 from winnow.trainer.runs.folder import RunFolder
 from winnow.trainer.runtime.ranks import Ranks
@@ -80,20 +81,16 @@ def test_the_crop_that_only_a_gpu_uses_keeps_them():
         assert is_on_device(crop_together([image], boxes.to(DEVICE), 4))
 
 
-def pretend_in_this_rank():
-    from tests import processes
-
-    def main(arguments, run=processes.main):
-        with pretend_device():
-            return run(arguments)
-
-    processes.main = main
+def main_on_a_pretend_device(arguments):
+    with pretend_device():
+        return main(arguments)
 
 
 def test_two_ranks_keep_them_through_a_stop_and_a_resume(jobs, data):
     start = {"ranks": 2, "data": data, "settings": SHORT | {"batch_size": 8, "epochs": 1, "warmup_epochs": 0}}
-    jobs.start(pretend_in_this_rank, Before(STEP, 1, Raise(SIGTERM)), **start).expect(143)
-    assert "Resuming after" in jobs.start(pretend_in_this_rank, **start).expect(0)
+    start["entry"] = main_on_a_pretend_device
+    jobs.start(Before(STEP, 1, Raise(SIGTERM)), **start).expect(143)
+    assert "Resuming after" in jobs.start(**start).expect(0)
 
 
 class HostGradient(torch.autograd.Function):

@@ -11,7 +11,6 @@ import torch
 from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
 from benchmarks.step_counts import compiling_on_a_cpu, graph_breaks, train_and_count
-from tests import processes
 from tests.method_runs import train_case
 from tests.tiny import ONE_RANK, newest_checkpoint
 from winnow.trainer.recipes.loading import load_recipe
@@ -20,15 +19,11 @@ from winnow.trainer.runtime.ranks import Ranks
 from winnow.trainer.training import compile_mode as deciding
 
 
-def count_in_this_rank():
-    processes.main = train_and_count
-
-
 def test_a_step_compiles_once_launches_little_else_and_reduces_one_bf16_buffer(jobs):
     """Two ranks, over a padded batch, a changing rate and the end of warm-up."""
     settings = {"method": "ce+snscl", "audit.probe": False, "epochs": 2, "batch_size": 64}
     output = jobs.start(
-        count_in_this_rank, ranks=2, settings=settings | {"runtime.precision": "bf16"}
+        entry=train_and_count, ranks=2, settings=settings | {"runtime.precision": "bf16"}
     ).expect(0)
     counts = json.loads(re.search("step counts: (.*)", output)[1])
     assert (counts["graph_breaks"], counts["unfit"]) == (0, [])
