@@ -11,23 +11,47 @@ from tests.tiny import ONE_RANK, TINY
 from winnow.data_pipelines.index import Samples
 from winnow.trainer.config import OptimizerSettings
 from winnow.trainer.models.optimizer import learning_rate
-from winnow.trainer.recipes.derived import derive_settings
+from winnow.trainer.recipes.derived import BACKBONE, derive_settings
 from winnow.trainer.recipes.loading import load_recipe
 
 EIGHT_GPUS = replace(ONE_RANK, world_size=8, device=torch.device("cuda", 0))
+RESNET = {"model.name": "resnet18.tv_in1k"}
 
 
-def derived(settings, count=2640, classes=81, side=256, ranks=ONE_RANK):
+def derived(settings, count=2640, classes=81, side=256, ranks=ONE_RANK, val=0, test=1):
     columns = {column.name: np.full(count, side) for column in fields(Samples)}
     train = Samples(**columns | {"label": np.arange(count) % classes})
-    return derive_settings(load_recipe(settings=settings), train, ranks)
+    return derive_settings(
+        load_recipe(settings=settings), {"train": train, "val": train[:val], "test": train[:test]}, ranks
+    )
 
 
 @pytest.mark.parametrize(
     ("settings", "data", "expected"),
     [
-        ({}, {}, {"model.name": "resnet18.tv_in1k", "data.image_size": 128, "epochs": 12, "batch_size": 64}),
-        ({}, {}, {"warmup_epochs": 0, "optimizer.lr": 0.008, "optimizer.head_lr_factor": 3}),
+        ({}, {}, {"model.name": BACKBONE, "audit.model": BACKBONE, "data.image_size": 168, "epochs": 12}),
+        ({}, {}, {"model.frozen_stages": 12, "model.cache_trunk": True, "data.crop_share": 1.0}),
+        ({}, {}, {"batch_size": 64, "warmup_epochs": 0, "optimizer.name": "adamw", "optimizer.lr": 0.001}),
+        ({}, {"count": 10**6, "ranks": EIGHT_GPUS}, {"model.frozen_stages": 9, "model.cache_trunk": False}),
+        ({}, {"count": 10**6}, {"epochs": 3, "data.held_out_share": 0.002}),
+        ({}, {}, {"data.held_out_share": 0.1}),
+        ({}, {"val": 5, "test": 0}, {"data.held_out_share": 0}),
+        ({"epochs": 0}, {}, {"data.held_out_share": 0}),
+        ({"method": "ce"}, {}, {"data.held_out_share": 0, "model.name": "resnet18.tv_in1k"}),
+        ({"method": "ce"}, {"test": 0}, {"data.held_out_share": 0.1}),
+        ({"mixup.alpha": 0.2}, {}, {"model.cache_trunk": False}),
+        (
+            {"audit.weights": "vit.safetensors"},
+            {},
+            {"model.name": BACKBONE, "model.weights": "vit.safetensors"},
+        ),
+        (
+            {"model.weights": "net.safetensors"},
+            {},
+            {"model.name": "resnet18.tv_in1k", "model.frozen_stages": 0},
+        ),
+        (RESNET, {}, {"data.image_size": 128, "audit.model": BACKBONE, "data.crop_share": 0.875}),
+        (RESNET, {}, {"smoothing": 0.2, "optimizer.lr": 0.016, "optimizer.head_lr_factor": 3}),
         ({"method": "ce"}, {}, {"warmup_epochs": 2, "optimizer.lr": 0.002, "optimizer.head_lr_factor": 10}),
         (
             {"method": "ce"},
@@ -35,7 +59,11 @@ def derived(settings, count=2640, classes=81, side=256, ranks=ONE_RANK):
             {"batch_size": 16, "data.image_size": 64},
         ),
         ({"model.pretrained": False}, {}, {"epochs": 48, "warmup_epochs": 9, "optimizer.lr": 0.05}),
-        ({"model.name": "vit_small_patch14_dinov2"}, {}, {"optimizer.name": "adamw", "data.image_size": 126}),
+        (
+            {"model.name": "vit_small_patch14_dinov2", "method": "ce"},
+            {},
+            {"optimizer.name": "adamw", "data.image_size": 126},
+        ),
         (
             {"method": "ce"},
             {"count": 10**6, "ranks": EIGHT_GPUS},

@@ -35,9 +35,9 @@ def test_a_dataset_json_of_ones_own_and_huge_photographs_are_no_obstacle(
     sides = []
 
     class Watched(PillowDecoder):
-        def __call__(self, images, boxes, size):
+        def __call__(self, images, boxes, *size):
             sides.append(boxes[..., 2].max())
-            return super().__call__(images, boxes, size)
+            return super().__call__(images, boxes, *size)
 
     monkeypatch.setattr(
         "winnow.trainer.commands.predict.classifier.make_decoder", lambda _, *rest: Watched(*rest)

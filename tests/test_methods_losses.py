@@ -50,6 +50,7 @@ def make(name, settings=None):
         Linear,
         None,
         None,
+        torch.zeros(len(LABELS), dtype=torch.bool),
     )
     return build_method(load_recipe(None, {"method": name} | (settings or {})), context)
 

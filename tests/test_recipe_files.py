@@ -18,7 +18,7 @@ from winnow.trainer.recipes.reference import settings_reference
         ({"lr": "0.1"}, "Did you mean optimizer.lr"),
         ({"snscl.queue": "8"}, "Did you mean snscl.queue_size"),
         ({"epochs": "three"}, "epochs: Input should be a valid integer, not 'three'"),
-        ({"epochs": "0"}, "epochs: Input should be greater"),
+        ({"epochs": "-1"}, "epochs: Input should be greater"),
         ({"optimizer.lr": "NaN"}, "optimizer.lr: Input should be a finite number"),
         ({"noise.rate": "0.4"}, "set noise.kind too"),
         ({"noise.kind": "symmetric"}, "set noise.rate too"),

@@ -60,7 +60,9 @@ def test_a_recipe_takes_a_step_on_a_miniature_of_its_data(name, miniature, tmp_p
     assert len(epoch.losses) > 1
     assert trainer.table.seen.all()
     assert trainer.table.mixture == (
-        "guarded" if name in ("fine_grained_snscl", "food101n_snscl") else "paper"
+        "guarded"
+        if name in ("fine_grained_snscl", "food101n_snscl", "clothing1m_auto", "food101n_auto")
+        else "paper"
     )
 
 
@@ -80,7 +82,7 @@ def test_the_published_settings():
     assert (cifar.batch_size, cifar.data.val_share, cifar.jocor.agreement) == (32, 0.1, 0.9)
 
 
-@pytest.mark.parametrize("name", ["clothing1m_snscl", "food101n_snscl"])
+@pytest.mark.parametrize("name", ["clothing1m_snscl", "food101n_snscl", "clothing1m_auto", "food101n_auto"])
 def test_a_large_recipe_keeps_eight_gpus_busy(name):
     recipe = load_recipe(name)
     assert recipe.batch_size // 8 >= 128

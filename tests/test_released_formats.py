@@ -134,9 +134,12 @@ def test_a_run_stopped_inside_an_epoch_resumes_with_its_saved_settings(name, lat
 
     expected = {current_name(key, 1): tensor for key, tensor in saved.items()}
     torch.testing.assert_close(restored, {key: expected[key] for key in restored}, rtol=0, atol=0)
-    assert [run.read_config()[key] for key in ("seed", "epochs", "batch_size", "optimizer")] == [
-        config[key] for key in ("seed", "epochs", "batch_size", "optimizer")
-    ]
+    resumed = run.read_config()
+    assert (
+        resumed["optimizer"] == config["optimizer"] | {"layer_decay": 1}
+        and not resumed["data"]["held_out_share"]
+    )
+    assert all(resumed[key] == config[key] for key in ("seed", "epochs", "batch_size"))
     assert len(run.read_metrics()) == config["epochs"] and summary.detection.auroc > 0.99
     unbroken = safetensors.torch.load_file(f"unbroken-{name}.safetensors")
     torch.testing.assert_close(weights(run.path), unbroken, rtol=0, atol=2e-3)
@@ -161,7 +164,7 @@ def test_every_methods_checkpoint_has_the_tensors_that_it_needs_today(monkeypatc
     monkeypatch.setattr(Trainer, "train", lambda trainer: None)
     for described, names in json.loads(Path("tensor_names.json").read_text()).items():
         case, settings = json.loads(described)
-        needed = train_case(data, "scratch", case, settings).state().keys()
+        needed = train_case(data, "scratch", case, settings | {"data.held_out_share": 0.0}).state().keys()
         assert not needed - {current_name(name, 1) for name in names}, case
 
 

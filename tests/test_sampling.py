@@ -24,7 +24,7 @@ from winnow.trainer.runs.folder import RunFolder
 from winnow.trainer.samples.table import SampleTable
 from winnow.trainer.training.data import load_data
 
-BALANCED = {"data.balance_classes": True, "noise.rate": 0.0, "epochs": 2}
+BALANCED = {"data.balance_classes": True, "data.held_out_share": 0.0, "noise.rate": 0.0, "epochs": 2}
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 class_sizes = st.lists(st.integers(0, 60), min_size=1, max_size=6).filter(any)
 

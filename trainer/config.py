@@ -9,6 +9,7 @@ from winnow.data_pipelines.sources.base import LabelsFrom
 
 OWN_MODEL = "own:"  # how `model.name` starts if the model is a user's own module
 SOURCE_OPTIONS = ("images", "label_column", "split_column", "labels_from", "allow_losses")  # of `data`
+USUAL_CROP_SHARE = 0.875
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
@@ -31,15 +32,17 @@ class MethodSettings(Section):
 
 class ModelSettings(Section):
     name: str | None = None
-    """A timm model. Derived: ResNet-50 on a GPU, ResNet-18 on a CPU, DINOv2 ViT-B for an audit."""
+    """A timm model. Derived: DINOv2 ViT-B for `auto` and for an audit; a ResNet for other methods."""
     pretrained: bool = True
     """Start from the model's published weights."""
     weights: str | None = None
     """A path or URL of those weights, for nodes without internet."""
     start_from: str | None = None
     """A finished run whose model to train further (`--from`). The audit keeps to the published weights."""
-    frozen_stages: Annotated[int, Field(ge=0)] = 0
-    """Early stages that are not trained; a ResNet has five, counting its stem."""
+    frozen_stages: Annotated[int, Field(ge=0)] | None = None
+    """Early stages that are not trained: a stem, then a ResNet's four or a transformer's blocks. Derived."""
+    cache_trunk: bool | None = None
+    """Run a transformer's frozen blocks once for each image, and train on their tokens. Derived."""
 
     @property
     def has_published_weights(self) -> bool:
@@ -88,8 +91,10 @@ class DataSettings(Section):
     """The side of the square that the model sees. Derived."""
     start_size: Annotated[int, Field(ge=8)] | None = None
     """Progressive resizing: start at this size, and reach `image_size` for the last third of the run."""
-    crop_share: Annotated[float, Field(gt=0, le=1)] = 0.875
-    """The share of an image's short side that a crop takes in training and prediction."""
+    crop_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of an image's short side that a crop takes in training and prediction. Derived."""
+    bicubic: bool | None = None
+    """Resize crops bicubically, not bilinearly. Derived."""
     zoom: Annotated[float, Field(ge=0, lt=1)] = 0.15
     """How much a training crop's side varies."""
     flip: bool = True
@@ -100,6 +105,8 @@ class DataSettings(Section):
     """An epoch draws equally often from each given label, and keeps its length."""
     val_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Move this share of each class's training images to `val`, before any noise is injected."""
+    held_out_share: Annotated[float, Field(ge=0, le=0.5)] | None = None
+    """With no val split, this share of the images is not trained on, and measures the model. Derived."""
     decoder: Literal["dali", "torchcodec", "pillow"] | None = None
     """Null: DALI where it is installed; else TorchCodec on a GPU, and Pillow on a CPU."""
     workers: Count | None = None
@@ -139,6 +146,8 @@ class OptimizerSettings(Section):
     """The backbone's peak learning rate. Derived from the optimizer and the batch size."""
     head_lr_factor: Positive | None = None
     """New heads learn this many times faster. Derived: up to 10 on a pretrained backbone."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Each block of a transformer learns at this share of the next one's rate. Derived."""
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
     """SGD's momentum, or Adam's first beta."""
     weight_decay: Weight = 5e-4
@@ -194,8 +203,8 @@ class Recipe(Section):
     """The run folder (`--out`)."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Keys every random draw, injected noise included."""
-    epochs: Count | None = None
-    """Derived from the number of samples."""
+    epochs: Annotated[int, Field(ge=0)] | None = None
+    """Derived from the number of samples. With 0, `auto` delivers its probe."""
     warmup_epochs: Annotated[int, Field(ge=0)] | None = None
     """Epochs of plain training before a method starts to distrust labels. Derived."""
     batch_size: Annotated[int, Field(ge=2)] | None = None
@@ -204,6 +213,8 @@ class Recipe(Section):
     """Score samples in a pass of their own after each epoch, not in the pass that trains."""
     mixture: MixtureRule = "guarded"
     """How losses become reliabilities. `guarded` spares clean data; `paper` always doubts the larger ones."""
+    smoothing: Share | None = None
+    """`auto` spreads this share of the probe's targets over all classes. Derived: 0.2 under SGD."""
     test_every: Count = 1
     """Epochs between evaluations on the test split. The last epoch always has one."""
     model: ModelSettings = ModelSettings()

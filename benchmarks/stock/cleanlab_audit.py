@@ -25,6 +25,20 @@ def ranked_by_cleanlab(
     return np.argsort(get_label_quality_scores(labels, _held_out(features, labels, regularisation)))
 
 
+def predicted_after_cleanlab(
+    features: NDArray[np.float32],
+    labels: NDArray[np.int32],
+    others: NDArray[np.float32],
+    regularisation: float,
+) -> NDArray[np.int32]:
+    """The classes of `others`, by a logistic regression on the images that cleanlab does not flag."""
+    kept, scaler = ~flagged_by_cleanlab(features, labels, regularisation), StandardScaler().fit(features)
+    model = LogisticRegression(C=regularisation, max_iter=300).fit(
+        scaler.transform(features[kept]), labels[kept]
+    )
+    return model.predict(scaler.transform(others))
+
+
 def _held_out(
     features: NDArray[np.float32], labels: NDArray[np.int32], regularisation: float
 ) -> NDArray[np.float64]:

@@ -1,55 +1,122 @@
-"""Plain training, SNSCL and `auto`, with default settings. Only the last has the audit's probe."""
+"""What `winnow train` delivers with its default settings, beside plain training and the usual script."""
 
+import statistics
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 from benchmarks import datasets, scores
 from benchmarks.bench import Bench, Result, Settings
+from benchmarks.kept import table_of
+from benchmarks.machine import describe_cores
+from benchmarks.processes import set_flags
+from benchmarks.stock.cleanlab_audit import REGULARISATIONS, predicted_after_cleanlab
 from benchmarks.tables import Table
+from winnow import Dataset
+from winnow.trainer.cli.demo import write_digits
+from winnow.trainer.recipes.derived import BACKBONE
+from winnow.trainer.training.kept_features import features_of_run
 
-_METHODS: dict[str, Settings] = {
-    "`ce`, plain training, with no probe": {"method": "ce", "audit.probe": False},
-    "`ce+snscl`, with no probe": {"method": "ce+snscl", "audit.probe": False},
-    "`auto`, the default": {"method": "auto"},
-}
+_SEEDS = (0, 1, 2)
+_CIFAR_IMAGES, _CIFAR_TEST_STEP = 5000, 5
+_RESNET = {"model.name": "resnet18.tv_in1k"}
+_QUICK = {"audit.model": "vit_small_patch14_reg4_dinov2.lvd142m", "audit.image_size": 126, "epochs": 4}
 _SHORTCUTS = {"model.frozen_stages": 3, "data.start_size": 64, "data.skip_learnt": 0.75}
 _NOISE = datasets.noise("symmetric", 0.4)
 _TEST_AT_THE_END = {"test_every": 1000}
-
-_Columns = Mapping[str, Callable[[Result], str]]
-_WITH_TRUTH: _Columns = {"Test accuracy": scores.accuracy, "F1 for wrong labels": scores.f1}
-_WITHOUT_TRUTH: _Columns = {"Test accuracy": scores.accuracy, "Labels flagged": scores.flagged}
+_METHODS: dict[str, Settings] = {
+    "`ce`, plain training of ResNet-18": {"method": "ce", "audit.probe": False, **_TEST_AT_THE_END},
+    "`auto`, the default": {"seed": _SEEDS[0]},
+}
+_COLUMNS: Mapping[str, Callable[[Result], str]] = {
+    "Test accuracy": scores.accuracy,
+    "F1 for wrong labels": scores.f1,
+    "CPU minutes": scores.cpu_minutes,
+}
 
 
 def headline(bench: Bench) -> Table:
-    return _compare(bench, datasets.class_folders(bench, "grocery81"), _NOISE, _METHODS, _WITH_TRUTH)
+    return _compare(bench, datasets.class_folders(bench, "grocery81"), _NOISE, _METHODS)
 
 
-def human_noise(bench: Bench) -> Table:
-    return _compare(bench, datasets.cifar10n(bench, "worst"), {}, _METHODS, _WITH_TRUTH)
+def defaults(bench: Bench) -> Table:
+    cases = _grocery_and_cifar(bench) | {
+        "food10, web labels": (datasets.class_folders(bench, "food10"), {}),
+        "Digits, 40% symmetric": (bench.winnow("pack", bench.made(write_digits)).path, _NOISE),
+    }
+    rows = []
+    for name, (data, noise) in cases.items():
+        runs = bench.each(partial(bench.train, data), [{**noise, "seed": seed} for seed in _SEEDS])
+        script = statistics.mean(_script_accuracy(bench, data, run) for run in runs)
+        accuracies = [run.summary.test_accuracy or 0 for run in runs]
+        probes = statistics.mean(run.summary.probe_accuracy or 0 for run in runs)
+        seeds = ", ".join(f"{100 * accuracy:.1f}" for accuracy in accuracies)
+        ours = f"{statistics.mean(accuracies):.1%} ({seeds})"
+        rows.append([name, ours, f"{probes:.1%}", f"{script:.1%}", scores.cpu_minutes(runs[0])])
+    note = f"Means of {len(_SEEDS)} seeds; {describe_cores(bench.cores_a_job)} a run."
+    return Table(["Data", "Test accuracy", "Its probe", "The script", "CPU minutes"], rows, note)
 
 
-def web_noise(bench: Bench) -> Table:
-    return _compare(bench, datasets.class_folders(bench, "food10"), {}, _METHODS, _WITHOUT_TRUTH)
+def other_models(bench: Bench) -> Table:
+    models: dict[str, Settings] = {
+        "ResNet-18": _RESNET | _TEST_AT_THE_END,
+        "DINOv2 ViT-S at 126 px, 4 epochs": _QUICK,
+    }
+    cases = [(name, model, *case) for name, case in _grocery_and_cifar(bench).items() for model in models]
+
+    def train(case: tuple[str, str, Path, Settings]) -> Result:
+        _, model, data, noise = case
+        teacher = bench.train(data, {**noise, "seed": _SEEDS[0]})
+        return bench.train(data, {**noise, **models[model], "audit.features_from": teacher.path})
+
+    rows = [
+        [*case[:2], scores.accuracy(run), scores.cpu_minutes(run)]
+        for case, run in zip(cases, bench.each(train, cases), strict=True)
+    ]
+    note = f"One seed; {describe_cores(bench.cores_a_job)} a run. ResNet-18 reuses its teacher's features."
+    return Table(["Data", "Model", "Test accuracy", "CPU minutes"], rows, note)
 
 
 def shortcuts(bench: Bench) -> Table:
     changes = _SHORTCUTS | bench.size({}, {"data.start_size": 16})
-    variants: dict[str, Settings] = {"Defaults": {}}
+    variants: dict[str, Settings] = {"None": {}}
     variants |= {f"`{key}={value}`": {key: value} for key, value in changes.items()}
-    shared = _NOISE | {"method": "auto"}  # so that the first row reuses the headline's run
-    return _compare(bench, datasets.class_folders(bench, "grocery81"), shared, variants, _WITH_TRUTH)
+    shared = _NOISE | _RESNET | _TEST_AT_THE_END
+    return _compare(bench, datasets.class_folders(bench, "grocery81"), shared, variants)
 
 
-def _compare(
-    bench: Bench, data: Path, shared: Settings, variants: Mapping[str, Settings], columns: _Columns
-) -> Table:
-    runs = bench.each(lambda own: bench.train(data, {**_TEST_AT_THE_END, **shared, **own}), variants.values())
-    columns = {**columns, "CPU minutes": scores.cpu_minutes}
+def _grocery_and_cifar(bench: Bench) -> dict[str, tuple[Path, Settings]]:
+    return {
+        "grocery81, 40% symmetric": (datasets.class_folders(bench, "grocery81"), _NOISE),
+        "CIFAR-10N `worst`": (datasets.cifar10n(bench, "worst", _CIFAR_IMAGES, _CIFAR_TEST_STEP), {}),
+    }
+
+
+def _script_accuracy(bench: Bench, data: Path, run: Result) -> float:
+    """On the default backbone's features, with whichever regularisation does best on the test split."""
+    with_features = run
+    if not bench.quick and run.folder.read_config()["audit"]["model"] != BACKBONE:
+        with_features = bench.winnow("audit", "--data", data, *set_flags({"audit.model": BACKBONE}))
+    dataset, table = Dataset(data), table_of(run)
+    train, test = dataset.samples()[table.sample_id], dataset.samples("test")
+    learnt, tested = (
+        features_of_run(with_features.folder, samples.digest).features.astype("float32")
+        for samples in (train, test)
+    )
+    return max(
+        float((predicted_after_cleanlab(learnt, table.given, tested, regularisation) == test.label).mean())
+        for regularisation in REGULARISATIONS
+    )
+
+
+def _compare(bench: Bench, data: Path, shared: Settings, variants: Mapping[str, Settings]) -> Table:
+    runs = bench.each(lambda own: bench.train(data, {**shared, **own}), variants.values())
     rows = [
-        [name, *(score(run) for score in columns.values())] for name, run in zip(variants, runs, strict=True)
+        [name, *(score(run) for score in _COLUMNS.values())] for name, run in zip(variants, runs, strict=True)
     ]
-    return Table(["Run", *columns], rows, scores.describe_training(bench, runs[0]))
+    classes, cores = len(runs[0].folder.read_info().classes), describe_cores(bench.cores_a_job)
+    note = f"{runs[0].summary.samples:,} training images of {classes} classes; one seed; {cores} a run."
+    return Table(["Run", *_COLUMNS], rows, note)
 
 
-TABLES = {"headline": headline, "human-noise": human_noise, "web-noise": web_noise, "shortcuts": shortcuts}
+TABLES = {"headline": headline, "defaults": defaults, "other-models": other_models, "shortcuts": shortcuts}

@@ -32,6 +32,14 @@ class Images(NamedTuple):
     damaged: int
     scored: Tensor  # the mask, less the images that the plan has drawn before
 
+    @classmethod
+    def of_step(cls, views: Tensor, plan: Plan, step: int, intact: NDArray[np.bool_]) -> "Images":
+        kept = plan.counted[step] & intact
+        first = plan.counted[step] if plan.again is None else plan.counted[step] & ~plan.again[step]
+        mask, scored = torch.from_numpy(np.stack([kept, first & intact])).to(views.device)
+        rows = torch.from_numpy(plan.rows[step].astype(np.int64)).to(views.device)
+        return cls(views, rows, mask, int(kept.sum()), int((first & ~intact).sum()), scored)
+
 
 def encoded_steps(
     reader: ShardReader, samples: Samples, plan: Plan, start: int = 0
@@ -84,17 +92,7 @@ class Loader:
                 framing.size,
                 framing.bicubic,
             )
-            kept = plan.counted[step] & intact
-            first = plan.counted[step] if plan.again is None else plan.counted[step] & ~plan.again[step]
-            mask, scored = torch.from_numpy(np.stack([kept, first & intact])).to(self._device)
-            return Images(
-                views.permute(0, 1, 4, 2, 3),
-                torch.from_numpy(plan.rows[step].astype(np.int64)).to(self._device),
-                mask,
-                int(kept.sum()),
-                int((first & ~intact).sum()),
-                scored,
-            )
+            return Images.of_step(views.permute(0, 1, 4, 2, 3), plan, step, intact)
 
         steps = encoded_steps(self.reader, samples, plan, start)
         if self._stream is None:

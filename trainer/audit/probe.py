@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from winnow.data_pipelines.randomness import keyed_rng
-from winnow.trainer.audit.constants import Constants
+from winnow.trainer.audit.constants import DEFAULTS, Constants
+from winnow.trainer.audit.evidence import CANDIDATES, GIVEN
 from winnow.trainer.audit.features import Features, own_chunks, read_rows
 from winnow.trainer.audit.folds import FoldedRidge
 from winnow.trainer.audit.products import dot_products
@@ -105,6 +106,17 @@ class Probe:
         sums = torch.stack([(scores * wanted).sum(), scores.square().sum(), wanted.square().sum()])
         product, *squares = self._ranks.sum(sums).tolist()
         return product / (math.sqrt(math.prod(squares)) + 1e-9)
+
+
+def agrees_with_probe(features: Features, labels: Tensor, count: int, ranks: Ranks) -> Tensor:
+    """Whether each label is the best class by a probe on all the other labels."""
+    rows = torch.arange(len(labels), device=labels.device)
+    given = SoftLabels(labels[:, None], torch.ones(len(labels), 1, device=labels.device))
+    lifted, basis = kernel_features(features, rows, rows, ranks, DEFAULTS)
+    with lifted:
+        probe = Probe(lifted, basis, rows, rows >= 0, ranks, DEFAULTS)
+        scores = probe.scores(given, labels, count, corrected=False)[1]
+    return scores[:, CANDIDATES].argmax(dim=1) == GIVEN
 
 
 def _candidates(scores: Tensor, labels: Tensor, width: int) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""`make demo`: plain and robust training on scikit-learn's digits, with 40% of the labels made wrong."""
+"""`make demo`: plain training, SNSCL and the default, on scikit-learn's digits with 40% wrong labels."""
 
 import logging
 import sys
@@ -8,11 +8,12 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from winnow import pack, train
+from winnow import WinnowError, pack, train
 from winnow.trainer.cli.process import tune_process
 from winnow.trainer.config import resolved
 
-SETTINGS = {
+NOISE = {"noise.kind": "symmetric", "noise.rate": 0.4}
+FROM_SCRATCH = {
     "model.name": "resnet10t",
     "model.pretrained": False,
     "data.image_size": 32,
@@ -23,8 +24,6 @@ SETTINGS = {
     "warmup_epochs": 3,
     "batch_size": 64,
     "optimizer.lr": 0.02,
-    "noise.kind": "symmetric",
-    "noise.rate": 0.4,
 }
 
 
@@ -39,17 +38,22 @@ def write_digits(folder: Path) -> Path:
 
 def main(folder: Path) -> None:
     dataset = pack(write_digits(folder / "digits"), folder / "packed").folder
-    plain, robust = (
-        resolved(train(dataset, folder / method, method=method, settings=SETTINGS))
+    runs = {
+        method: resolved(train(dataset, folder / method, method=method, settings=NOISE | FROM_SCRATCH))
         for method in ("ce", "ce+snscl")
-    )
-    found = resolved(robust.detection)
-    print(f"\nTest accuracy with ce:       {plain.test_accuracy:.1%}")
-    print(f"Test accuracy with ce+snscl: {robust.test_accuracy:.1%}")
+    }
+    try:
+        runs["auto"] = resolved(train(dataset, folder / "auto", settings=NOISE))
+    except WinnowError as error:
+        print(f"\nThe default method, which downloads pretrained weights, is left out. {error}")
+    print()
+    for method, summary in runs.items():
+        print(f"Test accuracy with {method + ':':9} {summary.test_accuracy:.1%}")
+    found = resolved(summary.detection)
     print(
         f"Wrong labels found: {found.found} of {found.wrong}, with {found.flagged - found.found} false alarms"
     )
-    print(f"Report: {folder / 'ce+snscl' / 'report.html'}")
+    print(f"Report: {folder / method / 'report.html'}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,10 @@ from winnow.trainer.models.weights import save_delivered_model
 from winnow.trainer.recipes.loading import load_request, named_settings
 from winnow.trainer.recipes.supplied import with_held_data, with_own_model
 from winnow.trainer.runs.folder import RunFolder, Summary
+from winnow.trainer.training.backbone_trial import reconsidered
 from winnow.trainer.training.duplicates import Duplicates
+from winnow.trainer.training.forecast import announce_duration
+from winnow.trainer.training.held_out import measure_held_out
 from winnow.trainer.training.job import Job, run_job
 from winnow.trainer.training.judging import audit_only, judge_by_probe, judge_by_training
 from winnow.trainer.training.loop import Trainer
@@ -73,7 +77,7 @@ def train(
         request = with_held_data(request, data)
     if model is not None:
         request = with_own_model(request, model)
-    return run_job(request, audit_only if request.recipe.audit_only else _train, _write_report)
+    return run_job(request, audit_only if request.recipe.audit_only else _train, _write_report, reconsidered)
 
 
 def _write_report(run: RunFolder, summary: Summary) -> None:
@@ -92,7 +96,7 @@ def _train(job: Job) -> Findings:
             *(recipe.epochs, recipe.batch_size, recipe.data.image_size, ranks.world_size, ranks.device.type),
             *("bf16" if passes.bf16 else "fp32", passes.loader.decoder.name),
         )
-        if recipe.method != "ce" and resolved(recipe.warmup_epochs) >= resolved(recipe.epochs):
+        if recipe.method != "ce" and resolved(recipe.warmup_epochs) >= resolved(recipe.epochs) > 0:
             log.warning("Every epoch is warm-up, which is plain training. Lower warmup_epochs.")
         if job.data.lent.any():
             log.warning(
@@ -105,13 +109,18 @@ def _train(job: Job) -> Findings:
                 "There is no trusted split, so %s takes as right the labels of %d reviewed training images.",
                 *(recipe.method, len(job.data.reviewed)),
             )
-    by_probe = judge_by_probe(job) if recipe.audit.probe else None
+    if recipe.audit.probe:
+        by_probe = judge_by_probe(job, partial(announce_duration, job))
+    else:
+        by_probe = None
+        announce_duration(job, unread=0)
     method = build_method(recipe, method_context(job, by_probe))
     trainer = Trainer(method, job)
     trainer.train()
-    judgement = (
-        by_probe if by_probe and by_probe.audit.can_judge else judge_by_training(job, method, by_probe)
-    )
+    if by_probe and (by_probe.audit.can_judge or not recipe.epochs):
+        judgement = by_probe
+    else:
+        judgement = judge_by_training(job, method, by_probe)
     mapped = job.data.train[mapped_rows(len(job.table))]
     with passes.features(method.delivered, mapped) as file:
         features = file.gather(np.arange(len(mapped)), ranks).half().cpu()
@@ -120,20 +129,24 @@ def _train(job: Job) -> Findings:
     if ranks.is_leader:
         save_delivered_model(job.run, method.delivered)
     progress = trainer.progress
-    delivered = progress.history[(progress.best_epoch or progress.epoch) - 1]
+    held_out = method.context.held_out.nonzero()[:, 0]
+    believed = judgement.audit.posterior.take(held_out) if judgement.audit.can_judge else None
+    probe_speed = len(job.data.everything) / progress.seconds_before_training if not progress.history else 0
     return Findings(
         method=recipe.method,
         judgement=judgement,
-        table=job.table,
+        table=job.table if progress.history else None,
         features=features,
         origin=trainer.origin,
-        images_per_second=progress.history[-1].images_per_second,
+        images_per_second=probe_speed or progress.history[-1].images_per_second,
         decoder=passes.loader.decoder.name,
-        test_accuracy=delivered.test_accuracy,
+        test_accuracy=tested.accuracy(),
         test_accuracy_without_leaks=tested.accuracy(~leaked) if leaked.any() else None,
         tested=tested,
-        val_accuracy=delivered.val_accuracy,
+        val_accuracy=progress.val_accuracies[progress.delivered_epoch],
+        delivered_epoch=progress.delivered_epoch,
+        held_out=measure_held_out(trainer.held_out_predictions(), believed),
         probe_accuracy=progress.probe_accuracy,
         seconds_before_training=progress.seconds_before_training,
-        damaged_images=progress.damaged_images,
+        damaged_images=progress.damaged_images if progress.history else judgement.damaged_images,
     )

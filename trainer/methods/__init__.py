@@ -67,6 +67,13 @@ def trusted_per_class(recipe: Recipe) -> int:
     return settings.per_class_from_val if isinstance(settings, MetaSettings) and not recipe.audit_only else 0
 
 
+def needs_pixels(recipe: Recipe) -> bool:
+    """Whether training takes more of an image than one unchanged view, which kept tokens can stand for."""
+    snscl, is_plain = recipe.section(SNSCLSettings), method_class(recipe.method) in (Auto, CrossEntropy)
+    changes_views = recipe.section(MixupSettings).alpha or recipe.data.start_size
+    return bool(not is_plain or changes_views or snscl.momentum_backbone or snscl.augmentation == "strong")
+
+
 def check_method(recipe: Recipe, trusted_images: int) -> None:
     """Refuse what the method cannot do while the run folder is still free for another try."""
     traits = method_class(recipe.method).traits

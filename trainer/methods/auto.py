@@ -13,15 +13,16 @@ from winnow.trainer.audit.ridge import Ridge
 from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.audit.verdicts import Posterior
 from winnow.trainer.config import MethodSettings, Recipe
-from winnow.trainer.methods.base import Batch, Context, CrossEntropy, RunFacts
+from winnow.trainer.methods.base import Batch, Context, RunFacts
 from winnow.trainer.methods.extension import Extension
+from winnow.trainer.methods.label_smoothing import LabelSmoothing, LabelSmoothingSettings
 from winnow.trainer.methods.snscl import SNSCL
 from winnow.trainer.methods.snscl.correction import Correction
 from winnow.trainer.methods.snscl.settings import SNSCLSettings
 from winnow.trainer.models.feature_file import FeatureFile
 from winnow.trainer.samples.sparse_rows import SparseRows
 
-_CLASSIFIER_PENALTY = 1.0
+_CLASSIFIER_PENALTIES = (0.1, 0.3, 1.0, 3.0, 10.0)
 
 
 class PosteriorCorrection(Correction):
@@ -53,26 +54,31 @@ class PosteriorCorrection(Correction):
 
 
 class Auto(Extension):
-    def __init__(self, snscl: SNSCLSettings, context: Context, pretrained: bool) -> None:
+    def __init__(self, snscl: SNSCLSettings, context: Context, pretrained: bool, smoothing: float) -> None:
         correction = PosteriorCorrection(snscl, context)
-        super().__init__(MethodSettings(), SNSCL(snscl, CrossEntropy(MethodSettings(), context), correction))
+        # Without a probe the training losses judge the labels, and smoothing would blur them.
+        base = LabelSmoothing(LabelSmoothingSettings(amount=smoothing if context.probed else 0.0), context)
+        super().__init__(MethodSettings(), SNSCL(snscl, base, correction))
         self._adopt = correction.adopt
         self._pretrained = pretrained
 
     @classmethod
     def from_recipe(cls, recipe: Recipe, context: Context) -> Self:
-        return cls(recipe.section(SNSCLSettings), context, recipe.model.has_weights)
+        return cls(recipe.section(SNSCLSettings), context, recipe.model.has_weights, recipe.smoothing or 0.0)
 
     @classmethod
     def default_settings(cls, facts: RunFacts) -> dict[str, Any]:
         """The probe leaves a fitted head and few wrong labels, so training can start at once, faster."""
         if not (facts.pretrained and facts.has_probe):
             return {}
-        rates = {
-            "optimizer.lr": 0.008 * math.sqrt(facts.batch_size / 64),
-            "optimizer.head_lr_factor": min(max(facts.class_count / 8 / 3, 1.0), 3.0),
-        }
-        return {"warmup_epochs": 0} | (rates if facts.optimizer == "sgd" else {})
+        scale, rates = math.sqrt(facts.batch_size / 64), {}
+        if facts.optimizer == "sgd":
+            head_factor = min(max(facts.class_count / 8 / 3, 1.0), 3.0)
+            rates = {"optimizer.lr": 0.016 * scale, "optimizer.head_lr_factor": head_factor, "smoothing": 0.2}
+        elif facts.tunes_top:
+            rates = {"optimizer.lr": 1e-3 * min(scale, 1), "optimizer.head_lr_factor": 1.0}
+            rates["optimizer.layer_decay"] = 0.3
+        return {"warmup_epochs": 0} | rates
 
     def start(self) -> bool:
         probed, table = self.context.probed, self.context.table
@@ -90,16 +96,20 @@ class Auto(Extension):
 
     @torch.no_grad()
     def _fit_classifier(self, features: FeatureFile, labels: SoftLabels) -> None:
-        """Ridge weights, scaled so that their held-out scores are as sure as they deserve to be."""
+        """Ridge weights, with the penalty and scale that give their leave-one-out scores the least loss."""
         ranks, count = self.context.ranks, self.context.table.class_count
-        everything = torch.ones(len(labels.classes), dtype=torch.bool, device=ranks.device)
-        ridge = Ridge(features, everything, labels.weights.new_tensor([_CLASSIFIER_PENALTY]), ranks)
+        learnt, penalties = ~self.context.held_out, labels.weights.new_tensor(_CLASSIFIER_PENALTIES)
+        ridge = Ridge(features, learnt, penalties, ranks)
         moments = ridge.moments(labels, count + 1)
         scales = torch.logspace(0, 2, 21, device=ranks.device)
-        ((rows, scores),) = ridge.held_out_scores(moments, 0, labels, only=features.sample(everything))
-        targets, logits = labels.dense(rows, count + 1)[:, :-1], (scores + moments.means)[:, :-1]
-        losses = torch.stack([F.cross_entropy(scale * logits, targets, reduction="sum") for scale in scales])
-        scale, weights = scales[ranks.sum(losses).argmin()], ridge.weights(moments, 0)
+        losses, sample = scales.new_zeros(len(penalties), len(scales)), features.sample(learnt)
+        for penalty in range(len(penalties)):
+            ((rows, scores),) = ridge.held_out_scores(moments, penalty, labels, only=sample)
+            targets, logits = labels.dense(rows, count + 1)[:, :-1], (scores + moments.means)[:, :-1]
+            for place, scale in enumerate(scales):
+                losses[penalty, place] = F.cross_entropy(scale * logits, targets, reduction="sum")
+        penalty, place = divmod(int(ranks.sum(losses).argmin()), len(scales))
+        scale, weights = scales[place], ridge.weights(moments, penalty)
         classifier = self.network.classifier
         classifier.weight.copy_(ranks.broadcast(scale * weights[:-1]))
         if classifier.bias is not None:

@@ -32,6 +32,7 @@ class Context:
     new_network: Callable[[], Network]
     training_features: Callable[[Network], FeatureFile]
     trusted_images: Callable[[int, int], tuple[Tensor, Tensor]]  # (epoch, how many) to images and labels
+    held_out: Tensor  # the rows of the table that nothing may learn from
     has_trained_head: bool = False  # from an earlier run, for every class
     compiled: Compiler = field(default_factory=Compiler)  # compiles a function, if the run compiles
 
@@ -61,6 +62,7 @@ class RunFacts(NamedTuple):
     class_count: int
     batch_size: int
     optimizer: str
+    tunes_top: bool  # only the last blocks of a transformer are trained
 
 
 class Metrics(NamedTuple):

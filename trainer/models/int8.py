@@ -13,16 +13,16 @@ QuaRot (Ashkboos et al., 2024). A normalised token then has nearly Gaussian chan
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import GELU, Attention, LayerNorm, LayerScale, Mlp
-from timm.models.vision_transformer import Block, VisionTransformer
+from timm.layers import LayerScale
 from torch import Tensor, nn
 
 from winnow.trainer.models.network import Network
+from winnow.trainer.models.trunk import has_trunk, is_plain_transformer
 
 _STEP = 4 / 127  # of a normalised token, which is clipped at four deviations
 _CENTRED, _MOSTLY_POSITIVE = 128, 24  # the bytes that stand for zero
@@ -36,10 +36,9 @@ _CLOSE = 0.004  # of the features' length
 def with_int8(network: Network, bf16: bool) -> Network:
     """For evaluation only. It shares every weight outside the blocks with `network`."""
     model = network.model
-    if type(model) is not VisionTransformer or not all(map(is_quantisable, model.blocks)):
+    if not is_plain_transformer(model):
         return network
-    only_class_token = model.global_pool == "token" and model.attn_pool is None
-    blocks = Int8Blocks(model.blocks, bf16, only_class_token)
+    blocks = Int8Blocks(model.blocks, bf16, only_class_token=has_trunk(model))
     return _replacing(network, model=_replacing(model, blocks=blocks))
 
 
@@ -51,21 +50,6 @@ def is_close_call(features: Tensor, logits: Tensor, classifier: nn.Linear) -> Te
     return (distances < _CLOSE * features.norm(dim=1, keepdim=True)).any(dim=1)
 
 
-def is_quantisable(block: Any) -> bool:
-    """Whether this is timm's plain block, which is all that `_Block` computes."""
-    if (type(block), type(getattr(block, "attn", None))) != (Block, Attention) or type(block.mlp) is not Mlp:
-        return False
-    attention, mlp = block.attn, block.mlp
-    absent = (attention.q_norm, attention.k_norm, attention.norm, mlp.norm, getattr(attention, "gate", None))
-    return (
-        all(part is None or type(part) is nn.Identity for part in absent)
-        and all(type(norm) in (nn.LayerNorm, LayerNorm) for norm in (block.norm1, block.norm2))
-        and all(norm.bias is not None for norm in (block.norm1, block.norm2))
-        and type(mlp.act) in (nn.GELU, GELU)
-        and getattr(mlp.act, "approximate", "none") == "none"
-    )
-
-
 class Int8Blocks(nn.Module):
     """Tokens in, tokens in fp32 out, with no dropout and no gradient. It has no parameters of its own."""
 
@@ -74,11 +58,14 @@ class Int8Blocks(nn.Module):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             self._blocks = [_Block(block, torch.bfloat16 if bf16 else torch.float32) for block in blocks]
         self._only_class_token = only_class_token
+        self.taps: dict[int, Callable[[Tensor], None]] = {}  # each is shown the tokens that enter a block
 
     def forward(self, tokens: Tensor) -> Tensor:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             tokens = _rotated(tokens.float())
-            for block in self._blocks:
+            for depth, block in enumerate(self._blocks):
+                if tap := self.taps.get(depth):
+                    tap(_rotated(tokens, back=True))
                 tokens = block(tokens, 1 if self._only_class_token and block is self._blocks[-1] else None)
             return _rotated(tokens, back=True)
 

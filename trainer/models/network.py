@@ -21,14 +21,18 @@ from upath import UPath
 from winnow.data_pipelines.errors import StorageError, WinnowError
 from winnow.data_pipelines.storage import exists, locate, read_file
 from winnow.trainer.config import ModelSettings, resolved
-from winnow.trainer.models import small_networks  # noqa: F401  (registers them with timm)
+from winnow.trainer.models import pixels, small_networks  # noqa: F401  (registers them with timm)
 from winnow.trainer.models.checksum import has_checksum, load_verified
+from winnow.trainer.models.trunk import has_trunk, stem_parameters, top_features, trunk_depth
 
 _WITHOUT_WEIGHTS = {"model": "model.pretrained", "audit": "audit.probe"}
 
 
 class Network(nn.Module):
-    """Images with pixels from 0 to 255 in; pooled features and logits out, both in fp32."""
+    """Images with pixels from 0 to 255 in; pooled features and logits out, both in fp32.
+
+    A transformer with a frozen trunk also takes that trunk's tokens in place of the images.
+    """
 
     mean: Tensor
     std: Tensor
@@ -44,6 +48,10 @@ class Network(nn.Module):
                 for parameter in stages[stage]:
                     parameter.requires_grad = False
             self.classifier.requires_grad_(True)
+        self.trunk_depth = trunk_depth(model, frozen_stages)
+        if frozen_stages and has_trunk(model):
+            for parameter in stem_parameters(model):  # timm's first stage leaves out the registers
+                parameter.requires_grad = False
         self._frozen_norms = [
             module
             for module in model.modules()
@@ -64,11 +72,17 @@ class Network(nn.Module):
             module.eval()  # a frozen stage keeps its BatchNorm statistics too
         return self
 
+    def normalised(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
     def features(self, normalised: Tensor) -> Tensor:
         return self.model.forward_head(self.model.forward_features(normalised), pre_logits=True)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.features((images - self.mean) / self.std).float()
+        if images.ndim == 3:
+            features = top_features(self.model, self.trunk_depth, images.float()).float()
+        else:
+            features = self.features(self.normalised(images)).float()
         # bf16 logits are too coarse to rank samples by their loss.
         with torch.autocast(images.device.type, enabled=False):
             return features, F.linear(features, self.classifier.weight, self.classifier.bias)
@@ -142,7 +156,7 @@ def build_network(settings: ModelSettings, classes: int, image_size: int, sectio
     if options["pretrained"]:
         # A short run never unlearns a head's random start. Not zero, so that two networks differ.
         nn.init.normal_(model.get_classifier().weight, std=0.002)
-    return Network(model, settings.frozen_stages)
+    return Network(model, settings.frozen_stages or 0)
 
 
 def _weights_file(source: UPath, section: str) -> bytes:

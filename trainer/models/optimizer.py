@@ -1,25 +1,44 @@
 """The fused optimizer and its learning-rate schedule."""
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
 
 from winnow.trainer.config import OptimizerSettings, resolved
 from winnow.trainer.models.network import Network
+from winnow.trainer.models.trunk import is_plain_transformer, stem_parameters
 
 
-def learning_rate_factors(method: nn.Module, head_factor: float) -> dict[nn.Parameter, float]:
+def learning_rate_factors(
+    method: nn.Module, head_factor: float, layer_decay: float = 1.0
+) -> dict[nn.Parameter, float]:
     """For each trained parameter, how many times faster than the backbone it learns."""
     networks = [module for module in method.modules() if isinstance(module, Network)]
-    backbone = {parameter for network in networks for parameter in network.parameters()}
-    backbone -= {parameter for network in networks for parameter in network.classifier.parameters()}
+    backbone = {
+        parameter: layer_decay**height for network in networks for parameter, height in _heights(network)
+    }
+    for network in networks:
+        backbone |= dict.fromkeys(network.classifier.parameters(), head_factor)
     trained = [parameter for parameter in method.parameters() if parameter.requires_grad]
-    return {p: 1.0 if p in backbone else head_factor for p in trained}
+    return {parameter: backbone.get(parameter, head_factor) for parameter in trained}
+
+
+def _heights(network: Network) -> Iterable[tuple[nn.Parameter, int]]:
+    """How many of a transformer's blocks come after each parameter. Zero in other networks."""
+    model: Any = network.model
+    heights = dict.fromkeys(network.parameters(), 0)
+    if is_plain_transformer(model):
+        heights |= dict.fromkeys(stem_parameters(model), len(model.blocks))
+        for height, block in enumerate(reversed(model.blocks)):
+            heights |= dict.fromkeys(block.parameters(), height)
+    return heights.items()
 
 
 def build_optimizer(method: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
-    factors = learning_rate_factors(method, resolved(settings.head_lr_factor))
+    factors = learning_rate_factors(method, resolved(settings.head_lr_factor), settings.layer_decay or 1.0)
     groups = [
         {"params": [parameter for parameter, own in factors.items() if own == factor], "lr_factor": factor}
         for factor in sorted(set(factors.values()))

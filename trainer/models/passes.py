@@ -15,6 +15,7 @@ from winnow.data_pipelines.loading.views import Framing
 from winnow.trainer.models.feature_file import FeatureFile
 from winnow.trainer.models.network import Network
 from winnow.trainer.models.predictions import Predictions
+from winnow.trainer.models.token_cache import TokenLoader
 from winnow.trainer.runs.evaluation import TOP_K
 from winnow.trainer.runtime.device import autocast
 from winnow.trainer.runtime.ranks import Ranks
@@ -26,7 +27,7 @@ _STEPS_BETWEEN_STOP_CHECKS = 16
 
 @dataclass(frozen=True)
 class Passes:
-    loader: Loader
+    loader: Loader | TokenLoader
     ranks: Ranks
     framing: Framing
     batch_size: int

@@ -15,8 +15,12 @@ class Predictions:
     likeliest: NDArray[np.int64]  # [samples, TOP_K]; with fewer classes than that, the last recurs
     confidence: NDArray[np.float32]  # the first one's probability; 0 for a damaged image
 
+    @property
+    def is_right(self) -> NDArray[np.bool_]:
+        return (self.likeliest[:, 0] == self.samples.label) & (self.confidence > 0)
+
     def accuracy(self, among: NDArray[np.bool_] | bool = True) -> float | None:
-        is_right = (self.likeliest[:, 0] == self.samples.label)[(self.confidence > 0) & among]
+        is_right = self.is_right[(self.confidence > 0) & among]
         return float(is_right.mean()) if len(is_right) else None
 
     def evaluation(self, dataset: Dataset, classes: list[str]) -> Evaluation | None:

@@ -8,12 +8,12 @@ from winnow.data_pipelines.index import is_packed
 from winnow.data_pipelines.sources import shards
 from winnow.data_pipelines.storage import exists, locate
 from winnow.trainer.config import OWN_MODEL, SOURCE_OPTIONS, Recipe, is_operational
-from winnow.trainer.recipes.loading import Request, flatten, with_settings, without_retired
+from winnow.trainer.recipes.loading import Request, as_it_was_run, flatten, with_settings
 from winnow.trainer.runs.folder import RESTORE, RunFolder, reading
 
 _OF_THE_MODEL = (
     *("model.name", "model.pretrained", "model.weights"),
-    *("data.image_size", "data.crop_share", "data.zoom", "data.flip"),
+    *("data.image_size", "data.crop_share", "data.bicubic", "data.zoom", "data.flip"),
 )
 _OF_THE_AUDIT = ("audit.probe", "audit.model", "audit.weights", "audit.image_size")
 _OF_THE_SOURCE = tuple(f"data.{name}" for name in ("path", *SOURCE_OPTIONS, "group_column", "unlabelled"))
@@ -87,7 +87,7 @@ def _recipe_of(run: RunFolder, request: Request) -> Recipe:
     with reading(run.config, RESTORE):
         if not (config := run.read_config()):
             raise FileNotFoundError(run.config)
-        return type(request.recipe).model_validate(without_retired(config))
+        return type(request.recipe).model_validate(as_it_was_run(config))
 
 
 def _require_same_model(request: Request, earlier: RunFolder) -> None:

@@ -27,6 +27,13 @@ _MAX_DEPTH = 64  # of a recipe's sections, and of recipes that extend recipes
 _WRITTEN_IN_FULL = {"audit_only", "scoring_pass", "test_every", "noise", "checkpoint", "metrics", "runtime"}
 
 
+_BEFORE_THEY_WERE_SETTINGS: dict[str, dict[str, Any]] = {
+    "model": {"cache_trunk": False},
+    "data": {"bicubic": False, "held_out_share": 0.0},
+    "optimizer": {"layer_decay": 1.0},
+}
+
+
 class Request(NamedTuple):
     """A recipe, and which parts of it the user chose."""
 
@@ -137,6 +144,14 @@ def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
 def without_retired(content: dict[str, Any]) -> dict[str, Any]:
     """The config.json of a run of 0.1.0 has a section for `auto`, which now has no settings."""
     return {key: value for key, value in content.items() if key != "auto"}
+
+
+def as_it_was_run(config: dict[str, Any]) -> dict[str, Any]:
+    """A run's config.json. A setting that is newer than the run gets the value that changes nothing."""
+    config = {"smoothing": 0.0} | without_retired(config)
+    return config | {
+        section: neutral | config.get(section, {}) for section, neutral in _BEFORE_THEY_WERE_SETTINGS.items()
+    }
 
 
 def nested(key: str, value: Any) -> dict[str, Any]:

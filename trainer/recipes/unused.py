@@ -13,6 +13,7 @@ log = logging.getLogger("winnow")
 _OF_TRAINING = (
     *("method", "epochs", "warmup_epochs", "batch_size", "scoring_pass", "test_every", "model.frozen_stages"),
     *("data.start_size", "data.zoom", "data.flip", "data.skip_learnt", "data.balance_classes"),
+    *("model.cache_trunk", "data.held_out_share", "smoothing"),
     *("optimizer", "checkpoint", "runtime.compile", "deepspeed", "mixture"),
 )
 _OF_THE_PROBE = ("audit.model", "audit.weights", "audit.image_size", "audit.features_from")
@@ -38,7 +39,7 @@ def warn_of_unused(recipe: Recipe, given: Collection[str], is_packed: bool) -> N
 
 def _audit_rules(recipe: Recipe) -> Iterator[Rule]:
     yield (*_OF_TRAINING, *method_sections()), "an audit trains nothing"
-    yield ["data.crop_share"], "an audit sees each image's whole central square"
+    yield ["data.crop_share", "data.bicubic"], "an audit sees each image's whole central square"
     if recipe.audit.image_size not in (None, recipe.data.image_size):
         yield ["data.image_size"], "an audit goes by audit.image_size"
     if recipe.audit.model not in (None, recipe.model.name):
@@ -56,6 +57,11 @@ def _training_rules(recipe: Recipe) -> Iterator[Rule]:
             yield ["optimizer.milestones"], f"the run ends after {recipe.epochs} epochs"
     else:
         yield ["optimizer.milestones"], f"the schedule is {schedule}. Add --set optimizer.schedule=step"
+    if recipe.model.cache_trunk:
+        yield (
+            ["data.zoom", "data.flip"],
+            "the model sees only the central crop. Add --set model.cache_trunk=false",
+        )
     if recipe.audit.probe is False:
         yield _OF_THE_PROBE, "the run has no probe. Add --set audit.probe=true"
 
@@ -69,6 +75,8 @@ def _method_rules(recipe: Recipe) -> Iterator[Rule]:
         yield ["warmup_epochs"], f"{method} trains every epoch alike"
     if method not in _WITH_A_MIXTURE and not method.endswith("+snscl"):
         yield ["mixture"], f"{method} does not learn from the mixture"
+    if method != "auto":
+        yield ["smoothing"], f"the method is {method}, not auto"
     if method == "auto":
         yield ["snscl.label_momentum"], "auto takes its corrected labels from the audit"
     elif not method.endswith("+snscl"):

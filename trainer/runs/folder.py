@@ -33,6 +33,7 @@ class RunInfo(BaseModel):
     model_name: str  # a timm name, or OWN_MODEL and the name of a user's module
     image_size: int
     crop_share: float  # evaluation takes this central share of an image's short side
+    bicubic: bool = False  # or else it resizes bilinearly
     short_side: int | None = None  # that the images were shrunk to, if any were
     pixel_scale: PixelScale | None = None  # of the data set's images of more than eight bits, if it had any
     mean: tuple[float, ...]
@@ -81,6 +82,15 @@ class DoubleClass(BaseModel):
     examples: tuple[list[str], list[str]]  # keys of each group, the most typical first
 
 
+class HeldOut(BaseModel):
+    """The delivered model on training images that it did not learn from."""
+
+    images: int
+    accuracy: float  # against their given labels, so wrong labels lower it
+    interval: tuple[float, float]
+    accuracy_by_audit: float | None  # against what the audit believes, which the model's own errors resemble
+
+
 class Summary(BaseModel):
     format_version: int = FORMAT_VERSION
     method: str  # "audit" for `winnow audit`
@@ -93,6 +103,8 @@ class Summary(BaseModel):
     test_accuracy_without_leaks: float | None = None  # set only if test images have copies in training
     val_accuracy: float | None = None
     probe_accuracy: float | None = None  # on the test split, after `auto`'s probe and before any training
+    delivered_epoch: int | None = None  # 0 for the probe
+    held_out: HeldOut | None = None
     estimated_noise_rate: float
     verdicts: dict[Verdict, int]
     evidence: Literal["probe", "training"] | None = None  # what the labels were judged from

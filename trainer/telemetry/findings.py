@@ -17,6 +17,24 @@ def _accuracy(summary: Summary) -> Iterator[str]:
         honest = summary.test_accuracy_without_leaks
         without = "" if honest is None else f" ({honest:.1%} without the copies of training images)"
         yield f"Test accuracy: {summary.test_accuracy:.1%}{without}"
+    elif held := summary.held_out:
+        low, high = held.interval
+        yield (
+            f"Accuracy on {held.images:,} held-out training images: {held.accuracy:.1%} "
+            f"({low:.1%} to {high:.1%}). Wrong labels count as mistakes, so the true figure is likely higher."
+        )
+        if held.accuracy_by_audit is not None:
+            yield (
+                f"Against the audit's corrected labels it is {held.accuracy_by_audit:.1%}, "
+                "which flatters the model wherever it errs as the audit does."
+            )
+    elif summary.val_accuracy is not None:
+        yield (
+            f"Validation accuracy: {summary.val_accuracy:.1%}. "
+            "Wrong labels there lower it, and choosing the best epoch by it raises it a little."
+        )
+    if summary.delivered_epoch == 0:
+        yield "The delivered model is the one from before the first epoch."
 
 
 def _labels(summary: Summary) -> Iterator[str]:

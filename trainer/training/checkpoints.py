@@ -1,4 +1,7 @@
-"""Checkpoints: a safetensors file, committed by a manifest that is written after it."""
+"""Checkpoints: a safetensors file, committed by a manifest that is written after it.
+
+Frozen weights, which may be nine tenths of a model, are written once, to a file that all checkpoints share.
+"""
 
 import logging
 import re
@@ -18,8 +21,9 @@ from winnow.trainer.training.progress import Progress
 
 log = logging.getLogger("winnow")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KEPT = 2
+_CONSTANTS = "constants.safetensors"
 # Version 1 named each tensor by its attribute path.
 _RENAMED_SINCE_VERSION_1 = {
     r"^(method|optimizer)\.(base\.)*": r"\1.",
@@ -32,6 +36,7 @@ _RENAMED_SINCE_VERSION_1 = {
 class CheckpointManifest(BaseModel):
     format_version: int = FORMAT_VERSION
     digest: str
+    constants_digest: str | None = None
     progress: Progress
 
 
@@ -48,15 +53,19 @@ class Checkpoints:
         self._folder = folder
         self._ranks = ranks
         self._good: list[str] = []
+        self._constants_digest: str | None = None
 
-    def save(self, tensors: dict[str, Tensor], progress: Progress) -> None:
+    def save(self, tensors: dict[str, Tensor], constants: dict[str, Tensor], progress: Progress) -> None:
         """For the leader alone."""
         name = f"epoch-{progress.epoch:04d}-step-{progress.step:07d}"
         if name in self._good:
             return
-        content = safetensors.torch.save(portable(tensors))
-        write_file(self._folder / f"{name}.safetensors", content)
-        manifest = CheckpointManifest(digest=xxh3_128_hexdigest(content), progress=progress)
+        if constants and not self._constants_digest:
+            self._constants_digest = self._write(_CONSTANTS, constants)
+        digest = self._write(f"{name}.safetensors", tensors)
+        manifest = CheckpointManifest(
+            digest=digest, constants_digest=self._constants_digest, progress=progress
+        )
         write_json(self._folder / f"{name}.json", manifest)
         self._good = [*self._good, name][-_KEPT:]
         # Manifests go first, so that none outlives its tensors.
@@ -66,15 +75,14 @@ class Checkpoints:
 
     def load(self) -> tuple[dict[str, Tensor], Progress] | None:
         """The newest whole checkpoint, on every rank."""
-        content = b""
+        contents = [b"", b""]
 
         def newest() -> CheckpointManifest | None:
-            nonlocal content
             names = self.committed()
             for name in reversed(names):
                 if found := self._read(name):
-                    content, manifest = found
-                    self._good = [name]
+                    contents[:], manifest = found
+                    self._good, self._constants_digest = [name], manifest.constants_digest
                     return manifest
                 log.warning(
                     "The checkpoint %s is damaged. Falling back to the one before.", self._folder / name
@@ -87,7 +95,9 @@ class Checkpoints:
 
         if not (manifest := self._ranks.leader_decides(newest, CheckpointManifest)):
             return None
-        tensors = safetensors.torch.load(self._ranks.leader_bytes(content))
+        tensors: dict[str, Tensor] = {}
+        for content in contents[: 2 if manifest.constants_digest else 1]:
+            tensors |= safetensors.torch.load(self._ranks.leader_bytes(content))
         return {
             current_name(name, manifest.format_version): tensors[name] for name in tensors
         }, manifest.progress
@@ -96,15 +106,23 @@ class Checkpoints:
         """Oldest first. For the leader alone."""
         return sorted(file.removesuffix(".json") for file in self._files() if file.endswith(".json"))
 
-    def _read(self, name: str) -> tuple[bytes, CheckpointManifest] | None:
+    def _write(self, file: str, tensors: dict[str, Tensor]) -> str:
+        content = safetensors.torch.save(portable(tensors))
+        write_file(self._folder / file, content)
+        return xxh3_128_hexdigest(content)
+
+    def _read(self, name: str) -> tuple[list[bytes], CheckpointManifest] | None:
         try:
             manifest = CheckpointManifest.model_validate_json(read_file(self._folder / f"{name}.json"))
-            content = read_file(self._folder / f"{name}.safetensors")
+            digests = {f"{name}.safetensors": manifest.digest, _CONSTANTS: manifest.constants_digest}
+            digests = {file: digest for file, digest in digests.items() if digest}
+            contents = [read_file(self._folder / file) for file in digests]
         except (ValidationError, FileNotFoundError):
             return None
         if manifest.format_version > FORMAT_VERSION:
             raise WinnowError(f"{self._folder} was written by a newer Winnow. Upgrade Winnow to resume it.")
-        return (content, manifest) if xxh3_128_hexdigest(content) == manifest.digest else None
+        is_whole = list(map(xxh3_128_hexdigest, contents)) == list(digests.values())
+        return (contents, manifest) if is_whole else None
 
     def _files(self) -> list[str]:
         return [name for name in list_names(self._folder) if re.match(r"epoch-\d+-step-\d+\.", name)]

@@ -31,7 +31,7 @@ from winnow.data_pipelines.sources.detect import Data, images_folder, open_sourc
 from winnow.data_pipelines.sources.folders import holds_images_at_any_depth
 from winnow.data_pipelines.sources.table import read_labels
 from winnow.data_pipelines.storage import exists, is_local, locate
-from winnow.trainer.config import SOURCE_OPTIONS, DataSettings, Recipe
+from winnow.trainer.config import SOURCE_OPTIONS, USUAL_CROP_SHARE, DataSettings, Recipe
 from winnow.trainer.methods import trusted_per_class
 from winnow.trainer.runs.folder import RunFolder
 from winnow.trainer.training.earlier_review import settled_ids
@@ -204,16 +204,20 @@ def open_or_pack(recipe: Recipe, run: RunFolder, held_data: Data = None) -> Data
     stored = dataset.manifest.short_side
     for key, size in (("data", settings.image_size), ("audit", recipe.audit.image_size)):
         if stored and size and size > stored:
+            needed = math.ceil(size / (settings.crop_share or USUAL_CROP_SHARE))
             raise WinnowError(
                 f"{key}.image_size is {size}, but {source} was packed at {stored} px. "
-                f"Pack it again with --short-side {math.ceil(size / settings.crop_share)}."
+                f"Pack it again with --short-side {needed}."
             )
     return dataset
 
 
 def packing_side(recipe: Recipe) -> int:
     data = recipe.data
-    return max(short_side_for(data.image_size or 0, data.crop_share), recipe.audit.image_size or 0)
+    return max(
+        short_side_for(data.image_size or 0, data.crop_share or USUAL_CROP_SHARE),
+        recipe.audit.image_size or 0,
+    )
 
 
 def _pack_options(recipe: Recipe, run: RunFolder) -> dict[str, Any]:

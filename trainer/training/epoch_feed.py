@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from winnow.data_pipelines.loading.loader import Images
 from winnow.data_pipelines.loading.order import Plan, balanced_draws, block_size, shuffled_plan
-from winnow.data_pipelines.loading.views import DRAWS_PER_VIEW, Framing
+from winnow.data_pipelines.loading.views import DRAWS_PER_VIEW
 from winnow.data_pipelines.randomness import keyed_rng
 from winnow.trainer.config import Recipe, resolved
 from winnow.trainer.training.job import Job
@@ -24,12 +25,12 @@ def image_size(recipe: Recipe, epoch: int) -> int:
 
 
 class EpochFeed:
-    def __init__(self, job: Job, lanes: NDArray[np.int64], epoch: int) -> None:
+    def __init__(self, job: Job, lanes: NDArray[np.int64], epoch: int, held_out: NDArray[np.bool_]) -> None:
         self._job = job
         self._epoch = epoch
         self._batch_size = resolved(job.recipe.batch_size)
         self._lanes = lanes
-        whole = self._global_plan()
+        whole = self._global_plan(np.flatnonzero(~held_out).astype(np.int32))
         self._plan = whole.for_lanes(lanes)
         self.drawn = np.zeros(len(job.table), dtype=np.bool_)  # by any rank
         self.drawn[whole.rows[whole.counted]] = True
@@ -39,8 +40,8 @@ class EpochFeed:
 
     def batches(self, views: int, start: int) -> Iterator[Images]:
         recipe = self._job.recipe
-        data = recipe.data
-        framing = Framing(image_size(recipe, self._epoch), data.crop_share, data.zoom, data.flip)
+        size = image_size(recipe, self._epoch)
+        framing = replace(self._job.passes.framing, size=size, zoom=recipe.data.zoom, flip=recipe.data.flip)
 
         def draws(step: int) -> NDArray[np.float64]:
             rng = keyed_rng("crops", recipe.seed, self._epoch, step)
@@ -48,12 +49,11 @@ class EpochFeed:
 
         return self._job.passes.loader.batches(self._job.data.train, self._plan, framing, draws, start)
 
-    def _global_plan(self) -> Plan:
+    def _global_plan(self, rows: NDArray[np.int32]) -> Plan:
         recipe, samples = self._job.recipe, self._job.data.train
         rng = keyed_rng("order", recipe.seed, self._epoch)
-        rows = np.arange(len(samples), dtype=np.int32)
         if recipe.data.balance_classes:
-            rows = balanced_draws(samples.label, recipe.seed, self._epoch)
+            rows = rows[balanced_draws(samples.label[rows], recipe.seed, self._epoch)]
         if recipe.data.skip_learnt and self._epoch < resolved(recipe.epochs) - 1:
             skipped = (self._job.table.loss < _LEARNT_LOSS).cpu().numpy()[rows]
             skipped &= rng.random(len(rows)) < recipe.data.skip_learnt

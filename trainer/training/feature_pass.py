@@ -1,14 +1,18 @@
 """The frozen backbone's features of every image of a run: those that are kept somewhere, then a pass."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 
 import torch
+from torch import Tensor
 from upath import UPath
 from xxhash import xxh3_64_hexdigest
 
+from winnow.data_pipelines.index import Samples
+from winnow.data_pipelines.loading.loader import Images
 from winnow.data_pipelines.loading.order import sequential_plan
 from winnow.data_pipelines.loading.views import Framing
 from winnow.data_pipelines.randomness import keyed_seed
@@ -17,6 +21,8 @@ from winnow.trainer.audit.copies import thumbnails_of
 from winnow.trainer.config import resolved
 from winnow.trainer.models.int8 import with_int8
 from winnow.trainer.models.network import build_network
+from winnow.trainer.models.token_cache import TokenLoader, tap_tokens
+from winnow.trainer.models.trunk import trunk_depth
 from winnow.trainer.runs.folder import RunFolder
 from winnow.trainer.runtime.device import inference_batch_size, use_int8
 from winnow.trainer.training.job import Job
@@ -37,16 +43,23 @@ log = logging.getLogger("winnow")
 _STEPS_A_PART = 32  # a stopped pass loses no more than this
 
 
-def image_features(job: Job) -> ImageFeatures:
-    """Of `job.data.everything`, on every rank. Only the leader touches the run folder."""
-    found = ImageFeatures(job.data.everything.digest)
+def image_features(
+    job: Job, samples: Samples, before_reading: Callable[[int], None] = lambda images: None
+) -> ImageFeatures:
+    """On every rank. Only the leader touches the run folder. `before_reading` gets the number to read."""
+    found = ImageFeatures(samples.digest)
     backbone = job.ranks.leader_decides(lambda: _backbone_hash(job), str)
     for path in job.ranks.leader_decides(lambda: _kept_parts(job, backbone), list):
         _reuse(locate(path), job, backbone, found)
     if job.ranks.is_leader and found.present.any():
         log.info("Reusing the kept features of %s images.", f"{found.present.sum():,}")
-    if len(found.missing_rows) and job.ranks.leader_decides(lambda: _has_work(job, found), bool):
-        _extract(job, backbone, found)
+    unread = samples[found.missing_rows]
+    before_reading(len(unread))
+    # After a whole pass only damaged images are missing, and those are not worth loading the backbone.
+    if len(unread) and (
+        not found.present.any() or job.ranks.leader_decides(lambda: _any_intact(job, unread), bool)
+    ):
+        _extract(job, unread, backbone, found)
     job.ranks.leader_does(lambda: remove_other_parts(job.run, backbone))
     found.fill_copies()
     return found
@@ -85,18 +98,31 @@ def _reuse(path: UPath, job: Job, backbone: str, found: ImageFeatures) -> None:
     job.live.note_progress()
 
 
-def _has_work(job: Job, found: ImageFeatures) -> bool:
-    """After a whole pass only damaged images are missing, and those are not worth loading the backbone."""
-    if not found.present.any():
-        return True
-    samples = job.data.everything[found.missing_rows]
+def _any_intact(job: Job, samples: Samples) -> bool:
     plan = sequential_plan(len(samples), 1, 0, 1)
-    return any(images.count for images in job.passes.loader.batches(samples, plan, job.passes.framing))
+    return any(images.count for images in job.pixels.batches(samples, plan, job.passes.framing))
 
 
-def _extract(job: Job, backbone: str, found: ImageFeatures) -> None:
-    recipe, ranks, size = job.recipe, job.ranks, resolved(job.recipe.audit.image_size)
-    samples, model = job.data.everything[found.missing_rows], recipe.audit_backbone
+def shares_trunk(job: Job) -> bool:
+    """Whether the audit's backbone computes the very tokens that training keeps."""
+    recipe, backbone = job.recipe, job.recipe.audit_backbone
+    model, framing = recipe.model, job.passes.framing
+    return (
+        isinstance(job.passes.loader, TokenLoader)
+        and bool(recipe.audit.probe)
+        and model.has_published_weights
+        and (model.name, model.weights, model.start_from) == (backbone.name, backbone.weights, None)
+        and framing == _framing(job)
+    )
+
+
+def _framing(job: Job) -> Framing:
+    # The whole central square, because a tighter crop cuts off what tells two classes apart.
+    return Framing(resolved(job.recipe.audit.image_size), 1.0, bicubic=True)
+
+
+def _extract(job: Job, samples: Samples, backbone: str, found: ImageFeatures) -> None:
+    recipe, ranks, model, size = job.recipe, job.ranks, job.recipe.audit_backbone, _framing(job).size
     if ranks.is_leader:
         log.info(
             "Reading %s images with %s at %d px, to judge their labels.",
@@ -108,20 +134,22 @@ def _extract(job: Job, backbone: str, found: ImageFeatures) -> None:
         torch.default_generator.manual_seed(keyed_seed("audit", recipe.seed))
         network = build_network(model, 2, size, "model" if model is recipe.model else "audit")
     network.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    depth = trunk_depth(network.model, recipe.model.frozen_stages or 0)
     if use_int8(recipe.runtime, ranks.device):
         network = with_int8(network, job.passes.bf16)
+    tapped: list[Tensor] = []
+    if shares_trunk(job):
+        tap_tokens(network, depth, tapped.append)
+
+    def step(images: Images, features: Tensor) -> tuple[Tensor, ...]:
+        usable = images.mask & features.half().isfinite().all(dim=1)
+        if tapped and isinstance(job.passes.loader, TokenLoader):
+            job.passes.loader.cache.write(samples.id[images.rows[usable].cpu().numpy()], tapped.pop()[usable])
+        return images.rows, usable, features.half(), thumbnails_of(images.views[0])
+
     batch_size = recipe.runtime.device_batch_size or inference_batch_size(size, ranks.device)
-    # The whole central square, because a tighter crop cuts off what tells two classes apart.
-    passes = replace(job.passes, framing=Framing(size, 1.0, bicubic=True), batch_size=batch_size)
-    steps = (
-        (
-            images.rows,
-            images.mask & features.half().isfinite().all(dim=1),
-            features.half(),
-            thumbnails_of(images.views[0]),
-        )
-        for images, features, _ in passes.outputs(network, samples, "reading features")
-    )
+    passes = replace(job.passes, loader=job.pixels, framing=_framing(job), batch_size=batch_size)
+    steps = (step(*outputs[:2]) for outputs in passes.outputs(network, samples, "reading features"))
     while block := list(islice(steps, _STEPS_A_PART)):
         gathered = (
             ranks.start_gather(torch.cat(column))().flatten(0, 1) for column in zip(*block, strict=True)

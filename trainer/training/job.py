@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from threading import Event
+from typing import Any
 
 import torch
 from torch import nn
@@ -23,13 +24,14 @@ from winnow.trainer.models.earlier_model import EarlierModel
 from winnow.trainer.models.network import Network, build_network
 from winnow.trainer.models.own_model import OwnModel
 from winnow.trainer.models.passes import Passes
+from winnow.trainer.models.token_cache import TokenCache, TokenLoader
 from winnow.trainer.models.weights import hand_back_weights
 from winnow.trainer.recipes.inherited import with_inherited
 from winnow.trainer.recipes.loading import Request, flatten, with_settings
 from winnow.trainer.recipes.unused import warn_of_unused
 from winnow.trainer.runs.folder import RunFolder, Summary, write_json
 from winnow.trainer.runs.lease import confirm_lease, lease
-from winnow.trainer.runtime.device import inference_batch_size, use_bf16
+from winnow.trainer.runtime.device import inference_batch_size, use_bf16, use_int8
 from winnow.trainer.runtime.ranks import Ranks
 from winnow.trainer.runtime.stopping import stop_requests
 from winnow.trainer.samples.table import SampleTable
@@ -56,7 +58,8 @@ class Job:
     data: RunData
     ranks: Ranks
     table: SampleTable
-    passes: Passes
+    passes: Passes  # for the model that is trained
+    pixels: Loader  # `passes` may load tokens instead
     live: LiveStatus
     started: float  # by `time.perf_counter`
     resumes: bool
@@ -74,6 +77,8 @@ class Job:
             network = self.own_model.new_network(self.recipe.model.pretrained)
         else:
             network = build_network(model, len(self.data.classes), resolved(self.recipe.data.image_size))
+        if isinstance(self.passes.loader, TokenLoader):
+            self.passes.loader.network = network
         return earlier.start(network, has_backbone=not self.own_model) if earlier else network
 
 
@@ -93,9 +98,15 @@ def check_request(request: Request) -> None:
 
 
 def run_job(
-    request: Request, work: Callable[[Job], Findings], write_report: Callable[[RunFolder, Summary], None]
+    request: Request,
+    work: Callable[[Job], Findings],
+    write_report: Callable[[RunFolder, Summary], None],
+    reconsidered: Callable[[Job], dict[str, Any]] = lambda job: {},
 ) -> Summary | None:
-    """Do `work` on every rank, then write its findings. Only the leader gets the summary."""
+    """Do `work` on every rank, then write its findings. Only the leader gets the summary.
+
+    If the models were left open, `reconsidered` may first try those derived, and name better settings.
+    """
     started, request = time.perf_counter(), with_inherited(request)
     recipe = request.recipe
     check_places(recipe)
@@ -116,14 +127,23 @@ def run_job(
             recipe = with_settings(recipe, ranks.leader_decides(lambda: saved_settings(run, request), dict))
             data = load_data(dataset, recipe)
             check_method(recipe, len(data.trusted))
-            derived = ranks.leader_decides(lambda: open_run(run, recipe, request, data, ranks), dict)
-            recipe = with_settings(recipe, derived)
+
+            def completed(wanted: Recipe) -> Recipe:
+                derived = ranks.leader_decides(lambda: open_run(run, wanted, request, data, ranks), dict)
+                return with_settings(wanted, derived)
+
+            wanted, recipe = recipe, completed(recipe)
             if ranks.is_leader:
                 came_packed = request.held_data is None and is_packed(resolved(recipe.data.path))
                 warn_of_unused(recipe, request.written, came_packed)
             finished = ranks.leader_decides(lambda: exists(run.summary), bool)
             if not finished:
                 job = build_job(recipe, run, data, ranks, stop_requested, started, request.own_model)
+                is_open = not (wanted.audit.model or wanted.model.name)
+                if is_open and (better := reconsidered(job)):
+                    better = {key: value for key, value in better.items() if key not in request.given}
+                    recipe = completed(with_settings(wanted, better))
+                    job = build_job(recipe, run, data, ranks, stop_requested, started, request.own_model)
                 held.enter_context(exporting(job.live, recipe.metrics, ranks))
                 shared = {key: value for key, value in flatten(recipe).items() if not is_operational(key)}
                 track = held.enter_context(tracking(recipe.metrics.tracker, run, shared, ranks))
@@ -158,19 +178,19 @@ def build_job(
     live = LiveStatus(checkpoint_interval=recipe.checkpoint.every_seconds)
     decoder = make_decoder(recipe.data.decoder, ranks.device, recipe.data.workers or ranks.decoding_threads)
     size = resolved(recipe.data.image_size)
-    passes = Passes(
-        Loader(data.dataset, decoder, ranks.device),
-        ranks,
-        Framing(size, recipe.data.crop_share),
-        recipe.runtime.device_batch_size or inference_batch_size(size, ranks.device),
-        use_bf16(recipe.runtime, ranks.device),
-        stop_requested,
-        live.note_progress,
-    )
+    pixels = Loader(data.dataset, decoder, ranks.device)
+    loader: Loader | TokenLoader = pixels
+    framing = Framing(size, resolved(recipe.data.crop_share), bicubic=resolved(recipe.data.bicubic))
+    bf16, int8 = use_bf16(recipe.runtime, ranks.device), use_int8(recipe.runtime, ranks.device)
+    if recipe.model.cache_trunk and not recipe.audit_only:
+        cache = TokenCache(data.everything.id, ranks.local_size)
+        loader = TokenLoader(pixels, framing, cache, ranks.device, bf16, int8)
+    batch_size = recipe.runtime.device_batch_size or inference_batch_size(size, ranks.device)
+    passes = Passes(loader, ranks, framing, batch_size, bf16, stop_requested, live.note_progress)
     torch.manual_seed(keyed_seed("weights", recipe.seed))
     labels = torch.tensor(data.train.label, device=ranks.device)
     table = SampleTable(labels, len(data.classes), method_class(recipe.method).traits.columns, recipe.mixture)
     resumes = ranks.leader_decides(lambda: bool(Checkpoints(run.checkpoints, ranks).committed()), bool)
     own_model = None if module is None else OwnModel(module, len(data.classes), size)
     earlier = None if resumes else earlier_model(recipe, data, ranks)
-    return Job(recipe, run, data, ranks, table, passes, live, started, resumes, own_model, earlier)
+    return Job(recipe, run, data, ranks, table, passes, pixels, live, started, resumes, own_model, earlier)

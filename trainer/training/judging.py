@@ -1,6 +1,7 @@
 """The audit of a run's images: by the probe if there is one, and else by the model that the run trained."""
 
 import time
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -35,8 +36,8 @@ def audit_only(job: Job) -> Findings:
     )
 
 
-def judge_by_probe(job: Job) -> Judgement:
-    data, ranks, found = job.data, job.ranks, image_features(job)
+def judge_by_probe(job: Job, before_reading: Callable[[int], None] = lambda images: None) -> Judgement:
+    data, ranks, found = job.data, job.ranks, image_features(job, job.data.everything, before_reading)
     damaged = int((~found.present[: len(data.train)]).sum())
     check_damage(damaged, len(data.train), job.recipe.data)
     present = torch.from_numpy(found.present).to(ranks.device)

@@ -25,6 +25,7 @@ from winnow.trainer.training.checkpoints import Checkpoints
 from winnow.trainer.training.data import check_damage, damage_limit
 from winnow.trainer.training.engine import Engine
 from winnow.trainer.training.epoch_feed import EpochFeed
+from winnow.trainer.training.held_out import is_clearly_better
 from winnow.trainer.training.job import Job
 from winnow.trainer.training.progress import EpochTotals, Progress
 from winnow.trainer.training.state import flatten_state, section
@@ -45,6 +46,9 @@ class Trainer:
         self.checkpoints = Checkpoints(job.run.checkpoints, self.ranks)
         self.best_weights: dict[str, Tensor] = {}
         self._tested: dict[int, Predictions] = {}  # by epoch, for the one that would be delivered
+        self._held_out = method.context.held_out
+        self._probe_is_right = torch.zeros_like(self._held_out)  # on those rows
+        self._frozen = {each.data_ptr() for each in method.network.parameters() if not each.requires_grad}
         restored = self._restore()
         self.is_new = restored is None
         self.progress = restored or Progress()
@@ -67,19 +71,28 @@ class Trainer:
             self.checkpoint()
             raise
         if self.best_weights:
-            self.method.delivered.model.load_state_dict(self.best_weights)
+            self.method.delivered.model.load_state_dict(self.best_weights, strict=False)
 
     def test_predictions(self) -> Predictions:
         """Of the delivered model, after `train`. Only a resumed run may need another pass."""
-        kept = self._tested.get(self.progress.best_epoch or self.progress.epoch)
+        kept = self._tested.get(self.progress.delivered_epoch)
         return kept or self.job.passes.predictions(self.method.delivered, self.job.data.splits["test"])
 
+    def held_out_predictions(self) -> Predictions:
+        return self.job.passes.predictions(
+            self.method.delivered, self.job.data.train[self._held_out.cpu().numpy()]
+        )
+
     def _start(self) -> None:
-        progress, probed = self.progress, self.method.context.probed
+        progress, probed, data = self.progress, self.method.context.probed, self.job.data
         if self.method.start():
-            progress.probe_accuracy = self.job.passes.accuracy(
-                self.method.network, self.job.data.splits["test"]
-            )
+            self._tested = {0: self.job.passes.predictions(self.method.network, data.splits["test"])}
+            progress.probe_accuracy = self._tested[0].accuracy()
+            progress.probe_val_accuracy = self.job.passes.accuracy(self.method.network, data.validation)
+            is_right = torch.from_numpy(self.held_out_predictions().is_right)
+            self._probe_is_right[self._held_out] = is_right.to(self.ranks.device)
+            if len(data.validation) or len(is_right):
+                self._keep_as_best()
         progress.seconds_before_training = time.perf_counter() - self.origin
         if probed and self.ranks.is_leader:
             log.info(describe_probe(probed.noise_rate, progress.probe_accuracy))
@@ -89,7 +102,7 @@ class Trainer:
         progress, monitor, recipe = self.progress, self.monitor, self.recipe
         asked = time.perf_counter()
         self.clock.ask_for_data()
-        feed = EpochFeed(self.job, self.engine.lanes.numpy(), progress.epoch)
+        feed = EpochFeed(self.job, self.engine.lanes.numpy(), progress.epoch, self._held_out.cpu().numpy())
         bar = EpochBar(
             progress.epoch,
             self.epochs,
@@ -143,16 +156,20 @@ class Trainer:
         # Passes come first: they can be stopped, and until the table settles the epoch's end can be redone.
         self.engine.share_statistics()
         val = passes.accuracy(network, self.job.data.validation)
-        is_best = val is not None and all(val >= (past.val_accuracy or 0) for past in progress.history)
+        is_best = val is not None and all(val >= (past or 0) for past in progress.val_accuracies)
         is_last = progress.epoch + 1 == self.epochs
         is_due = (progress.epoch + 1) % self.recipe.test_every == 0 or is_last
         test = passes.predictions(network, splits["test"]) if is_due or is_best else None
-        if test and (is_best or val is None):
+        if is_last and val is None and progress.best_epoch == 0:
+            by_probe = self._probe_is_right[self._held_out].cpu().numpy()
+            is_best = not is_clearly_better(by_probe, self.held_out_predictions().is_right)
+        if test and (is_best or progress.best_epoch is None):
             self._tested = {progress.epoch + 1: test}
         started = time.perf_counter()
         if self.recipe.scoring_pass:
             self._score(np.arange(len(self.table)))
-        elif is_last and self.recipe.data.balance_classes:  # so that every label has a loss and a verdict
+        elif is_last and (self.recipe.data.balance_classes or self._held_out.any()):
+            # So that every label has a loss and a verdict.
             self._score(np.flatnonzero(~drawn & ~self.table.seen.cpu().numpy()))
         self.table.settle(self.ranks, torch.from_numpy(drawn).to(self.ranks.device))
         self.method.end_epoch(progress.epoch)
@@ -166,11 +183,19 @@ class Trainer:
 
         progress.epoch += 1
         if is_best:
-            progress.best_epoch = progress.epoch
-            self.best_weights = {name: tensor.clone() for name, tensor in network.model.state_dict().items()}
+            self._keep_as_best()
         self._report_epoch(val, test.accuracy() if test else None)
         progress.damaged_images, progress.step, progress.totals = progress.totals.damaged, 0, EpochTotals()
         self.checkpoint()
+
+    def _keep_as_best(self) -> None:
+        self.progress.best_epoch = self.progress.epoch
+        changing = self._split_off_frozen(self.method.delivered.model.state_dict())[0]
+        self.best_weights = {name: tensor.clone() for name, tensor in changing.items()}
+
+    def _split_off_frozen(self, tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        frozen = {name: tensor for name, tensor in tensors.items() if tensor.data_ptr() in self._frozen}
+        return {name: tensor for name, tensor in tensors.items() if name not in frozen}, frozen
 
     def _score(self, rows: NDArray[np.int64]) -> None:
         """In a pass of their own. The columns that the method recorded stay."""
@@ -221,7 +246,9 @@ class Trainer:
         self.ranks.leader_does(write_if_still_ours)
 
     def state(self) -> dict[str, Tensor]:
-        return self.engine.state() | flatten_state({"table": self.table.state()})
+        held_out = {"rows": self._held_out, "probe_is_right": self._probe_is_right}
+        own = {"table": self.table.state(), "held_out": held_out if self.recipe.data.held_out_share else {}}
+        return self.engine.state() | flatten_state(own)
 
     def checkpoint(self) -> None:
         self.monitor.catch_up()
@@ -232,7 +259,7 @@ class Trainer:
             return  # or the count would stop the run again after the shards were restored
         self.progress.seconds = time.perf_counter() - self.origin
         own = flatten_state({"pending": self.table.joined_pending(self.ranks), "best": self.best_weights})
-        self._write(lambda: self.checkpoints.save(self.state() | own, self.progress))
+        self._write(lambda: self.checkpoints.save(*self._split_off_frozen(self.state() | own), self.progress))
         self.live.last_checkpoint_time = time.time()
 
     @torch.no_grad()

@@ -15,12 +15,21 @@ from winnow.trainer.config import resolved
 from winnow.trainer.methods.base import Context
 from winnow.trainer.runtime.compiling import Compiler
 from winnow.trainer.training.compile_mode import compile_mode
+from winnow.trainer.training.groups import joined_groups
+from winnow.trainer.training.held_out import held_out_rows
 from winnow.trainer.training.job import Job
 from winnow.trainer.training.results import Judgement
 
 
 def method_context(job: Job, by_probe: Judgement | None) -> Context:
     audit = by_probe.audit if by_probe and by_probe.audit.can_judge else None
+    train, share = job.data.train, resolved(job.recipe.data.held_out_share)
+    held_out = np.zeros(len(train), dtype=np.bool_)
+    if share:
+        groups = (
+            by_probe.held_together if by_probe else joined_groups(job.data.everything.digest, job.data.groups)
+        )
+        held_out = held_out_rows(train, groups[: len(train)], share)
     return Context(
         table=job.table,
         ranks=job.ranks,
@@ -31,6 +40,7 @@ def method_context(job: Job, by_probe: Judgement | None) -> Context:
         new_network=job.new_network,
         training_features=lambda network: job.passes.features(network, job.data.train),
         trusted_images=partial(decode_trusted, job),
+        held_out=torch.from_numpy(held_out).to(job.ranks.device),
         has_trained_head=bool(job.earlier and not job.earlier.new_classes),
         compiled=Compiler(compile_mode(job)),
     )
@@ -44,7 +54,7 @@ def decode_trusted(job: Job, epoch: int, limit: int) -> tuple[Tensor, Tensor]:
     plan = sequential_plan(len(samples), min(passes.batch_size, len(samples)), 0, 1)
     draws = rng.random((len(plan), 1, plan.rows.shape[1], DRAWS_PER_VIEW))
     framing = replace(passes.framing, zoom=recipe.data.zoom, flip=recipe.data.flip)
-    batches = list(passes.loader.batches(samples, plan, framing, lambda step: draws[step]))
+    batches = list(job.pixels.batches(samples, plan, framing, lambda step: draws[step]))
     rows = torch.cat([images.rows[images.mask] for images in batches])
     if not len(rows):
         raise WinnowError("Every trusted image is damaged. Restore the shards named above.")

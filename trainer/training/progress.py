@@ -23,8 +23,18 @@ class Progress(BaseModel):
     seconds: float = 0.0  # over all starts
     seconds_before_training: float = 0.0
     probe_accuracy: float | None = None
+    probe_val_accuracy: float | None = None
     skipped_in_a_row: int = 0
     damaged_images: int = 0  # in the last finished epoch
-    best_epoch: int | None = None  # on the validation split, from 1
+    best_epoch: int | None = None  # from 1, or 0 for the probe; None delivers the last
     totals: EpochTotals = EpochTotals()
     history: list[EpochMetrics] = []
+
+    @property
+    def delivered_epoch(self) -> int:
+        return self.epoch if self.best_epoch is None else self.best_epoch
+
+    @property
+    def val_accuracies(self) -> list[float | None]:
+        """By epoch, from the probe's on."""
+        return [self.probe_val_accuracy, *(past.val_accuracy for past in self.history)]

@@ -20,7 +20,16 @@ from winnow.trainer.audit.label_audit import Audit
 from winnow.trainer.audit.scoring import score_detection
 from winnow.trainer.audit.verdicts import Verdicts, judge, verdict_columns
 from winnow.trainer.models.predictions import Predictions
-from winnow.trainer.runs.folder import VERDICTS, DoubleClass, Mixture, RunFolder, Summary, Verdict, write_json
+from winnow.trainer.runs.folder import (
+    VERDICTS,
+    DoubleClass,
+    HeldOut,
+    Mixture,
+    RunFolder,
+    Summary,
+    Verdict,
+    write_json,
+)
 from winnow.trainer.runs.other_columns import with_other_columns
 from winnow.trainer.samples.mixture import fit_gaussians
 from winnow.trainer.samples.table import SampleTable
@@ -57,6 +66,8 @@ class Findings:
     tested: Predictions | None = None  # the delivered model's, on the test split
     val_accuracy: float | None = None
     probe_accuracy: float | None = None
+    delivered_epoch: int | None = None
+    held_out: HeldOut | None = None
     damaged_images: int = 0
     seconds_before_training: float = 0.0
 
@@ -118,6 +129,8 @@ def write_findings(findings: Findings, run: RunFolder, data: RunData) -> Summary
         test_accuracy_without_leaks=findings.test_accuracy_without_leaks,
         val_accuracy=findings.val_accuracy,
         probe_accuracy=findings.probe_accuracy,
+        delivered_epoch=findings.delivered_epoch,
+        held_out=findings.held_out,
         estimated_noise_rate=audit.posterior.take(trained).noise_rate,
         verdicts=_counted(verdicts.verdict[trained]),
         evidence=findings.judgement.evidence,

@@ -9,7 +9,7 @@ from winnow.data_pipelines.storage import exists
 from winnow.trainer.config import OWN_MODEL, SOURCE_OPTIONS, Recipe, is_operational, resolved
 from winnow.trainer.models.network import normalisation
 from winnow.trainer.recipes.derived import derive_settings, unbuilt
-from winnow.trainer.recipes.loading import Request, flatten, with_settings, without_retired
+from winnow.trainer.recipes.loading import Request, as_it_was_run, flatten, with_settings
 from winnow.trainer.runs.folder import RESTORE, RunFolder, RunInfo, reading, write_json
 from winnow.trainer.runtime.ranks import Ranks
 from winnow.trainer.training.data import RunData, packing_side
@@ -44,7 +44,7 @@ def saved_settings(run: RunFolder, request: Request) -> dict[str, Any]:
         )
     recipes, wanted = run.read_info().recipes, flatten(request.recipe)
     with reading(run.config, RESTORE):
-        config = flatten(type(request.recipe).model_validate(without_retired(run.read_config())))
+        config = flatten(type(request.recipe).model_validate(as_it_was_run(run.read_config())))
     left_out = _HOW_DATA_IS_READ - request.given
     saved = {key: value for key, value in config.items() if key in left_out or not is_operational(key)}
     differing = [
@@ -79,7 +79,7 @@ def open_run(run: RunFolder, recipe: Recipe, request: Request, data: RunData, ra
             f"model.name is {recipe.model.name}, a module of your own. "
             "Call winnow.train from Python, and pass that module as `model`."
         )
-    derived = derive_settings(recipe, data.train, ranks, request.own_model)
+    derived = derive_settings(recipe, data.splits, ranks, request.own_model)
     complete = with_settings(recipe, derived)
     name = resolved(complete.model.name)
     mean, std = normalisation(unbuilt(name) if request.own_model is None else request.own_model)
@@ -91,7 +91,8 @@ def open_run(run: RunFolder, recipe: Recipe, request: Request, data: RunData, ra
             classes=data.classes,
             model_name=name,
             image_size=resolved(complete.data.image_size),
-            crop_share=complete.data.crop_share,
+            crop_share=resolved(complete.data.crop_share),
+            bicubic=resolved(complete.data.bicubic),
             short_side=data.dataset.manifest.short_side,
             pixel_scale=data.dataset.manifest.pixel_scale,
             mean=mean,

@@ -50,5 +50,5 @@ def _preprocessing(info: RunInfo) -> dict[str, object]:
         "std": info.std,
         "crop_pct": info.crop_share,
         "crop_mode": "center",
-        "interpolation": "bilinear",
+        "interpolation": "bicubic" if info.bicubic else "bilinear",
     }

@@ -115,6 +115,9 @@ class Classifier:
     def _pixels(self, images: list[PreparedImage], batch_size: int) -> Tensor:
         padded = list(islice(cycle(images), batch_size))  # DALI starts anew for each length
         width, height = np.array([(image.width, image.height) for image in padded]).T
-        boxes = Framing(self.info.image_size, self.info.crop_share).boxes(width, height, CENTRAL)
-        pixels = self._decoder([memoryview(image.content) for image in padded], boxes, self.info.image_size)
+        info = self.info
+        boxes = Framing(info.image_size, info.crop_share).boxes(width, height, CENTRAL)
+        pixels = self._decoder(
+            [memoryview(each.content) for each in padded], boxes, info.image_size, info.bicubic
+        )
         return pixels[0, : len(images)]
