@@ -90,7 +90,7 @@ def test_a_balanced_run_scores_every_image_once_an_epoch_at_most_and_resumes_exa
 
     def watch(trainer):
         record = trainer.table.record
-        trainer.table.record = lambda rows, mask, *rest: (
+        trainer.table.record = trainer.engine._record = lambda rows, mask, *rest: (
             recorded.extend(rows[mask]),
             record(rows, mask, *rest),
         )

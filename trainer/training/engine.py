@@ -43,13 +43,14 @@ class Forward(NamedTuple):
 class Objective(nn.Module):
     """The unit that DeepSpeed wraps and that is compiled. Autocast is inside, or DeepSpeed would undo it."""
 
-    def __init__(self, method: Method, batch_size: int, cuda_graphs: bool) -> None:
+    def __init__(self, method: Method, batch_size: int, accumulation: int) -> None:
         super().__init__()
         self.method = method
         self.bf16 = method.context.bf16
         self.batch_size = batch_size
-        self.world_size = method.context.ranks.world_size
-        self._compute = method.context.compiled(Objective.compute, cuda_graphs)
+        self.parts = method.context.ranks.world_size * accumulation
+        # A CUDA graph's replay would overwrite the gradients accumulated so far.
+        self._compute = method.context.compiled(Objective.compute, cuda_graphs=accumulation == 1)
 
     def forward(self, batch: Batch, inputs: Any) -> Forward:
         return self._compute(self, batch, inputs)
@@ -62,8 +63,8 @@ class Objective(nn.Module):
             for name, loss in output.losses.items()
         }
         return Forward(
-            # DeepSpeed averages over the ranks; each loss is already a share of the whole.
-            torch.stack(list(terms.values())).sum() * self.world_size,
+            # DeepSpeed averages over ranks and micro-batches; each loss is already a share of the whole.
+            torch.stack(list(terms.values())).sum() * self.parts,
             {name: term.detach() for name, term in terms.items()},
             output.logits.detach(),
             None if output.columns is None else output.columns.detach(),
@@ -85,8 +86,7 @@ class Engine:
         self.lanes = torch.arange(lane_count) + ranks.rank * lane_count
         self._device_lanes = (self.lanes % self.batch_size).to(ranks.device)
 
-        # A CUDA graph's replay would overwrite the gradients accumulated so far.
-        objective = Objective(method, self.batch_size, cuda_graphs=self.accumulation == 1)
+        objective = Objective(method, self.batch_size, self.accumulation)
         self.optimizer = build_optimizer(method, recipe.optimizer)
         self._deepspeed = wrap_in_deepspeed(
             objective,
@@ -133,7 +133,7 @@ class Engine:
                 message = self._message(own.to(ranks.device, non_blocking=True), losses, shares)
                 # Started here, so that it overlaps the backward pass.
                 gathered = ranks.start_gather(message)
-            self._deepspeed.backward(forward.loss, scale_wrt_gas=False)
+            self._deepspeed.backward(forward.loss, scale_wrt_gas=self.accumulation > 1)
             if not is_last:
                 self._deepspeed.step()  # only counts the micro-batch
 
