@@ -1,5 +1,6 @@
 """Methods against plain training, on a linear head that can memorise its wrong labels."""
 
+import copy
 from functools import cache
 
 import pytest
@@ -43,7 +44,7 @@ def trained(name, rate=0.4, to_next_class=False, images=1024):
     wrong = torch.rand(images) < rate
     labels = (truth + wrong * (1 if to_next_class else torch.randint(1, CLASSES, (images,)))) % CLASSES
     table, mask = SampleTable(labels, CLASSES), torch.ones(BATCH, dtype=torch.bool)
-    context = Context(table, ALONE, 2, 1.0, False, None, Head, None, lambda *_: trusted)
+    context = Context(table, ALONE, 2, 1.0, False, None, Head, None, lambda *_: trusted, labels < 0)
     small = {"snscl.hidden_size": 8, "snscl.projection_size": 8, "snscl.queue_size": 2}
     method = build_method(load_recipe(None, {"method": name} | small), context)
     optimizer = torch.optim.SGD(method.network.parameters(), 0.03, momentum=0.9)
@@ -65,6 +66,14 @@ def trained(name, rate=0.4, to_next_class=False, images=1024):
 @pytest.mark.parametrize("name", ["mw-net", "mlc", "peer-loss"])
 def test_it_beats_plain_training(name):
     assert trained(name)[1] > trained("ce")[1] + 0.1
+
+
+def test_mw_net_never_gives_a_larger_loss_more_weight():
+    method = copy.deepcopy(trained("mw-net")[0])
+    for _ in range(200):  # as if large losses helped
+        method._update_teacher(tuple(-torch.ones_like(p) for p in method.teacher.parameters()))
+    scores = method.teacher.weigh[:-1](torch.linspace(0, 10, 50)[:, None])[:, 0]
+    assert (scores.diff() <= 1e-6).all()
 
 
 def test_snscl_finds_labels_that_went_to_one_other_class():

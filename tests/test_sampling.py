@@ -159,6 +159,15 @@ def test_a_meta_learner_says_that_it_trusts_a_review(shapes, tmp_path, caplog):
     assert "mlc takes as right the labels of 20 reviewed training images" in caplog.text
 
 
+def test_reviewed_images_that_a_method_trusts_do_not_measure_it(shapes, tmp_path):
+    review_of(Dataset(shapes), range(4), file := tmp_path / "labels.parquet")
+    settings = {"epochs": 1, "noise.kind": "none", "noise.rate": 0.0, "data.held_out_share": 0.4}
+    trainer = train_case(shapes, tmp_path / "run", "mlc", settings | {"data.labels": str(file)})
+    data, held_out = trainer.job.data, trainer.method.context.held_out.numpy()
+    assert held_out.any()
+    assert set(data.trusted.id).isdisjoint(data.train.id[held_out])
+
+
 def test_a_meta_learner_says_what_it_took_and_is_not_measured_on_it(shapes, tmp_path, caplog, monkeypatch):
     measured, settings = [], SETTINGS | {"data.val_share": 0.2, "epochs": 2}
     accuracy = Passes.accuracy

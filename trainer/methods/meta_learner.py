@@ -36,6 +36,9 @@ class Teacher(nn.Module):
     def state(self) -> dict[str, nn.Module]:
         raise NotImplementedError
 
+    def constrain(self) -> None:
+        """After each of its updates."""
+
 
 class MetaLearner(Method):
     settings: MetaSettings
@@ -119,6 +122,7 @@ class MetaLearner(Method):
         self._optimizer.found_inf = (~mean.isfinite().all()).float()  # type: ignore[attr-defined]
         self._optimizer.step()
         self._optimizer.zero_grad()
+        self.teacher.constrain()
 
 
 def _without_shift(logits: Tensor) -> Tensor:

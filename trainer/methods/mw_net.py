@@ -20,9 +20,15 @@ class MWNetSettings(MetaSettings):
 class WeightedLoss(Teacher):
     def __init__(self) -> None:
         super().__init__()
-        self.weigh = nn.Sequential(
-            nn.Linear(1, _HIDDEN_SIZE), nn.ReLU(), nn.Linear(_HIDDEN_SIZE, 1), nn.Sigmoid()
-        )
+        hidden, output = nn.Linear(1, _HIDDEN_SIZE), nn.Linear(_HIDDEN_SIZE, 1)
+        hidden.weight.data.abs_()
+        nn.init.zeros_(output.weight)  # every image starts with the same weight
+        self.weigh = nn.Sequential(hidden, nn.ReLU(), output, nn.Sigmoid())
+
+    def constrain(self) -> None:
+        """A larger loss never weighs more. A teacher that starts out that way may never come back."""
+        self.weigh.get_parameter("0.weight").clamp_(min=0)
+        self.weigh.get_parameter("2.weight").clamp_(max=0)
 
     def state(self) -> dict[str, nn.Module]:
         return {"weigh": self.weigh}

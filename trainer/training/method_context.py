@@ -29,7 +29,9 @@ def method_context(job: Job, by_probe: Judgement | None) -> Context:
         groups = (
             by_probe.held_together if by_probe else joined_groups(job.data.everything.digest, job.data.groups)
         )
-        held_out = held_out_rows(train, groups[: len(train)], share)
+        groups = groups[: len(train)]
+        is_trusted = np.isin(groups, groups[np.isin(train.id, job.data.reviewed.id)])
+        held_out = held_out_rows(train, groups, share) & ~is_trusted
     return Context(
         table=job.table,
         ranks=job.ranks,
