@@ -13,7 +13,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import winnow
-from tests.tiny import weights, with_weights, write_shapes
+from tests.tiny import TINY, weights, with_weights, write_shapes
 from winnow.data_pipelines.index import Dataset, Samples
 from winnow.trainer.config import OptimizerSettings
 from winnow.trainer.models import token_cache
@@ -121,6 +121,18 @@ def test_a_resumed_run_equals_an_unbroken_one_without_the_first_weights(
     assert not any(".blocks.0." in name for name in safetensors.torch.load_file(max(tmp_path.glob("*/e*rs"))))
     summary = winnow.train(shapes, tmp_path, settings=settings | {"audit.weights": "gone.safetensors"})
     assert same_weights(tmp_path, finished.path) and summary.held_out == finished.read_summary().held_out
+
+
+def test_two_ranks_share_their_tokens_and_reach_the_weights_of_one(jobs, shapes, settings, tmp_path):
+    own = dict.fromkeys(TINY) | settings | {"noise.kind": "none", "noise.rate": 0, "model.pretrained": True}
+    own |= {"model.weights": None, "optimizer.name": "sgd", "runtime.precision": "fp32"}
+    jobs.start(without_the_trunk, ranks=2, settings=own).expect(0)
+    winnow.train(shapes, tmp_path / "alone", settings=own)
+    torch.testing.assert_close(weights(jobs.out), weights(tmp_path / "alone"), atol=2e-3, rtol=0.01)
+
+
+def without_the_trunk():
+    token_cache.embedded = None
 
 
 def test_damaged_frozen_weights_are_not_resumed_from(shapes, settings, finished, tmp_path):

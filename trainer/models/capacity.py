@@ -31,6 +31,7 @@ def images_that_fit(network: Network, image_size: int, ranks: Ranks, bf16: bool)
     per_image = max(1, saved_bytes(2) - saved_bytes(1))  # weights are saved too, but only once
     network.train()
     if ranks.on_gpu:
+        torch.cuda.empty_cache()  # or what earlier passes left would count as taken
         memory = torch.cuda.mem_get_info(ranks.device)[0]  # what is free: the GPU may be shared
     else:
         memory = psutil.virtual_memory().total // (2 * ranks.local_size)

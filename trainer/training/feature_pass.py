@@ -141,19 +141,22 @@ def _extract(job: Job, samples: Samples, backbone: str, found: ImageFeatures) ->
     if shares_trunk(job):
         tap_tokens(network, depth, tapped.append)
 
+    def of_all_ranks(column: Tensor) -> Tensor:
+        return ranks.start_gather(column)().flatten(0, 1)
+
     def step(images: Images, features: Tensor) -> tuple[Tensor, ...]:
         usable = images.mask & features.half().isfinite().all(dim=1)
         if tapped and isinstance(job.passes.loader, TokenLoader):
-            job.passes.loader.cache.write(samples.id[images.rows[usable].cpu().numpy()], tapped.pop()[usable])
+            # In later epochs any rank may draw any image.
+            rows, kept, tokens = map(of_all_ranks, (images.rows, usable, tapped.pop().float()))
+            job.passes.loader.cache.write(samples.id[rows[kept].cpu().numpy()], tokens[kept])
         return images.rows, usable, features.half(), thumbnails_of(images.views[0])
 
     batch_size = recipe.runtime.device_batch_size or inference_batch_size(size, ranks.device)
     passes = replace(job.passes, loader=job.pixels, framing=_framing(job), batch_size=batch_size)
     steps = (step(*outputs[:2]) for outputs in passes.outputs(network, samples, "reading features"))
     while block := list(islice(steps, _STEPS_A_PART)):
-        gathered = (
-            ranks.start_gather(torch.cat(column))().flatten(0, 1) for column in zip(*block, strict=True)
-        )
+        gathered = (of_all_ranks(torch.cat(column)) for column in zip(*block, strict=True))
         rows, usable, features, thumbnails = (column.cpu().numpy() for column in gathered)
         new = found.add(Part(samples.digest[rows[usable]], features[usable], thumbnails[usable]))
         ranks.leader_does(partial(write_part, job.run, backbone, new))

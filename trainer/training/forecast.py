@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -27,9 +28,9 @@ _TIMED_ON_A_CPU, _TIMED_ON_A_GPU = 8, 32  # images
 def announce_duration(job: Job, unread: int) -> None:
     """`unread` images still need the audit's features. A resumed run's progress bar says it instead."""
     if job.ranks.is_leader and not job.resumes:
-        with torch.random.fork_rng(devices=[]):
-            seconds = _seconds(job, unread)
-        log.info("This will take %s.", in_words(seconds))
+        # Training would take fewer images at once, so it must not fail for the sake of an estimate.
+        with torch.random.fork_rng(devices=[]), suppress(torch.OutOfMemoryError):
+            log.info("This will take %s.", in_words(_seconds(job, unread)))
 
 
 def in_words(seconds: float) -> str:
