@@ -147,6 +147,9 @@ def test_no_epochs_deliver_the_probe_as_a_model(shapes, shapes_folder, settings,
     summary = winnow.train(shapes, tmp_path / "run", settings=settings | {"epochs": 0})
     assert summary.delivered_epoch == 0 and summary.test_accuracy == summary.probe_accuracy == 1
     assert winnow.evaluate(tmp_path / "run", shapes_folder / "test", tmp_path / "measures").accuracy == 1
+    (tmp_path / "run" / "summary.json").unlink()
+    assert winnow.train(shapes, tmp_path / "run", settings=settings | {"epochs": 0}).test_accuracy == 1
+    assert RunFolder(tmp_path / "run").read_config()["model"]["weights"] == settings["audit.weights"]
     with pytest.raises(winnow.WinnowError, match="epochs=0 delivers the probe"):
         winnow.train(shapes, tmp_path / "plain", method="ce", settings=settings | {"epochs": 0})
 
@@ -185,8 +188,22 @@ def test_held_out_groups_are_whole_and_spare_small_classes():
     train = samples_of([0] * 400 + [1] * 400 + [2] * 9 + [3] * 40)
     groups = np.concatenate([np.arange(809) // 4, np.full(40, 999)])  # one group is the whole of a class
     held = held_out_rows(train, groups, 0.1)
-    assert 85 <= held.sum() < 89 and not held[800:].any()
+    assert 83 <= held.sum() <= 87 and not held[800:].any()
     assert not np.isin(groups[held], groups[~held]).any()
+
+
+@pytest.mark.parametrize(("groups", "expected"), [(2, 0), (4, 0), (5, 600), (10, 300), (30, 300)])
+def test_large_groups_do_not_take_the_training_set_with_them(groups, expected):
+    assert held_out_rows(samples_of(np.arange(3000) % 7), np.arange(3000) % groups, 0.1).sum() == expected
+
+
+@pytest.mark.parametrize(("share", "images"), [(0.0, None), (0.1, 10)])
+def test_nothing_that_an_earlier_run_learnt_is_held_out(shapes_folder, settings, tmp_path, share, images):
+    small = winnow.pack(shapes_folder, tmp_path / "small", short_side=24).folder  # under the derived size
+    own = {key: value for key, value in settings.items() if key != "audit.image_size"} | {"epochs": 1}
+    winnow.train(small, tmp_path / "first", settings=own | {"data.held_out_share": share})
+    summary = winnow.train(out=tmp_path / "second", start_from=tmp_path / "first", settings=own)
+    assert (summary.held_out and summary.held_out.images) == images and summary.delivered_epoch == 1
 
 
 def test_more_images_and_other_labels_hold_out_nearly_the_same():

@@ -39,6 +39,7 @@ def derived(settings, count=2640, classes=81, side=256, ranks=ONE_RANK, val=0, t
         ({"epochs": 0}, {}, {"data.held_out_share": 0}),
         ({"method": "ce"}, {}, {"data.held_out_share": 0, "model.name": "resnet18.tv_in1k"}),
         ({"method": "ce"}, {"test": 0}, {"data.held_out_share": 0.1}),
+        ({"data.image_size": 64}, {}, {"model.name": "resnet18.tv_in1k", "audit.image_size": 168}),
         ({"mixup.alpha": 0.2}, {}, {"model.cache_trunk": False}),
         (
             {"audit.weights": "vit.safetensors"},

@@ -146,7 +146,8 @@ def _train(job: Job) -> Findings:
         val_accuracy=progress.val_accuracies[progress.delivered_epoch],
         delivered_epoch=progress.delivered_epoch,
         held_out=measure_held_out(trainer.held_out_predictions(), believed),
+        held_out_rows=held_out,
         probe_accuracy=progress.probe_accuracy,
         seconds_before_training=progress.seconds_before_training,
-        damaged_images=progress.damaged_images if progress.history else judgement.damaged_images,
+        damaged_images=max(progress.damaged_images, judgement.damaged_images),
     )

@@ -34,7 +34,7 @@ class TokenCache:
     """Tokens by sample id, in a temporary file: the first of `ids` that fit in half the free space."""
 
     def __init__(self, ids: NDArray[np.integer], sharers: int) -> None:
-        self._room = shutil.disk_usage(tempfile.gettempdir()).free // (2 * sharers)
+        self.room = shutil.disk_usage(tempfile.gettempdir()).free // (2 * sharers)  # in bytes
         self._ids = ids
         self._places = np.full(ids.max() + 1, -1)
         self._has = np.zeros(len(self._places), dtype=np.bool_)
@@ -50,7 +50,7 @@ class TokenCache:
     def write(self, ids: NDArray[np.integer], tokens: Tensor) -> None:
         halves = _in_fp16(tokens).cpu().numpy()
         if self._tokens is None:
-            fitting = self._ids[: max(1, self._room // (halves.itemsize * math.prod(halves.shape[1:])))]
+            fitting = self._ids[: max(1, self.room // (halves.itemsize * math.prod(halves.shape[1:])))]
             self._places[fitting] = np.arange(len(fitting))
             self._tokens = temporary_array((len(fitting), *halves.shape[1:]), np.float16)
         fits = self._places[ids] >= 0

@@ -95,11 +95,12 @@ def derive_settings(
 
 
 def _model_name(choose: _Choices, recipe: Recipe, from_probe: bool, ranks: Ranks) -> str:
-    """`auto` trains the top of the audit's backbone. A file of weights or changing sizes mean a ResNet."""
+    """`auto` trains the top of the audit's backbone. A file of weights or small images mean a ResNet."""
     backbone = recipe.audit.model or BACKBONE
     if recipe.audit_only:
         return choose("model.name", backbone)
-    is_open = recipe.model.name is None and not (recipe.model.weights or recipe.data.start_size)
+    is_small = (recipe.data.image_size or math.inf) < (recipe.audit.image_size or _BACKBONE_SIZE)
+    is_open = recipe.model.name is None and not (recipe.model.weights or recipe.data.start_size or is_small)
     if from_probe and is_open and has_trunk(unbuilt(backbone)):
         if recipe.audit.weights:
             choose("model.weights", recipe.audit.weights)

@@ -44,6 +44,10 @@ class Request(NamedTuple):
     held_data: Data = None  # in memory, in place of `data.path`
     own_model: nn.Module | None = None
 
+    def asks_for(self, key: str) -> bool:
+        """Whether the setting's value is a person's or a shipped recipe's, and not an earlier run's."""
+        return key in self.written or not (key in self.given or self.recipe.model.start_from)
+
 
 class _File(NamedTuple):
     content: dict[str, Any]

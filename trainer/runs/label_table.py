@@ -58,6 +58,7 @@ class LabelTable:
         # What accepting the suggestion would make of each label.
         self.proposed = np.select([suggests_class, suggests_drop], [self.suggested, DROPPED], self.given)
         self.unlabelled = self.given == len(self.info.classes)
+        self.trained_on = ~self.unlabelled & (optional("held_out", np.False_) != 1)
         self.mislabeled = suggests_class & ~self.unlabelled
         self.out_of_distribution = suggests_drop & ~self.unlabelled
         self.flagged = self.mislabeled | self.out_of_distribution

@@ -8,7 +8,7 @@ from winnow.data_pipelines.sources.sheet import LABEL_NAMES, PATH_NAMES, plain_n
 
 _NAMES = b"other_columns"  # in the schema's metadata
 # Columns that review and export add, and those that would rival them when an export is read back.
-_RESERVED = ("split", "set", "subset", "settled", "decidedby", *PATH_NAMES, *LABEL_NAMES)
+_RESERVED = ("split", "set", "subset", "settled", "decidedby", "heldout", *PATH_NAMES, *LABEL_NAMES)
 
 
 def with_other_columns(table: pa.Table, others: pa.Table) -> pa.Table:

@@ -1,6 +1,7 @@
 """The samples of a run: packed if need be, then relabelled and made noisy as the recipe asks."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -192,7 +193,10 @@ def load_data(dataset: Dataset, recipe: Recipe) -> RunData:
     )
 
 
-def open_or_pack(recipe: Recipe, run: RunFolder, held_data: Data = None) -> Dataset:
+def open_or_pack(
+    recipe: Recipe, run: RunFolder, held_data: Data = None, asked: Callable[[str], bool] = lambda key: True
+) -> Dataset:
+    """Only an image size that was `asked` for is refused, not one that an earlier run derived."""
     settings, source = recipe.data, str(recipe.data.path)
     _refuse_run_among_images(source, run)
     if held_data is not None:
@@ -203,7 +207,7 @@ def open_or_pack(recipe: Recipe, run: RunFolder, held_data: Data = None) -> Data
         dataset = Dataset(source) if is_packed(source) else _pack_into_run(source, recipe, run)
     stored = dataset.manifest.short_side
     for key, size in (("data", settings.image_size), ("audit", recipe.audit.image_size)):
-        if stored and size and size > stored:
+        if stored and size and size > stored and asked(f"{key}.image_size"):
             needed = math.ceil(size / (settings.crop_share or USUAL_CROP_SHARE))
             raise WinnowError(
                 f"{key}.image_size is {size}, but {source} was packed at {stored} px. "

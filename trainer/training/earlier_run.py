@@ -3,7 +3,9 @@
 import logging
 
 import numpy as np
+from numpy.typing import NDArray
 
+from winnow.data_pipelines.index import Samples
 from winnow.data_pipelines.sources.base import some_of
 from winnow.trainer.config import Recipe
 from winnow.trainer.models.earlier_model import EarlierModel
@@ -27,14 +29,18 @@ def earlier_model(recipe: Recipe, data: RunData, ranks: Ranks) -> EarlierModel |
     return model
 
 
-def _warn_of_leaks(earlier: RunFolder, data: RunData) -> None:
+def was_learnt(earlier: RunFolder, samples: Samples) -> NDArray[np.bool_] | None:
+    """Whether that run trained on each image. None if its data is gone."""
     labels = LabelTable(earlier)
     if not labels.dataset:
-        return
-    learnt = labels.dataset.samples().digest[labels.sample_id[~labels.unlabelled]]
+        return None
+    return np.isin(samples.digest, labels.dataset.samples().digest[labels.sample_id[labels.trained_on]])
+
+
+def _warn_of_leaks(earlier: RunFolder, data: RunData) -> None:
     for split in EVALUATION_SPLITS:
-        if seen := np.isin(data.splits[split].digest, learnt).sum():
+        if (seen := was_learnt(earlier, data.splits[split])) is not None and seen.any():
             log.warning(
                 "Leak: %s was trained on %s of this run's %s images, which flatters any accuracy there.",
-                *(earlier.path, f"{seen:,}", split),
+                *(earlier.path, f"{seen.sum():,}", split),
             )

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from winnow.trainer.config import resolved
 from winnow.trainer.models.int8 import Int8Blocks
 from winnow.trainer.models.network import Network, create_model
-from winnow.trainer.models.token_cache import KEPT_SHARE
+from winnow.trainer.models.token_cache import KEPT_SHARE, TokenLoader
 from winnow.trainer.models.trunk import is_plain_transformer
 from winnow.trainer.runtime.device import autocast, use_int8
 from winnow.trainer.training.feature_pass import shares_trunk
@@ -52,10 +52,12 @@ def _seconds(job: Job, unread: int) -> float:
     if unread:
         seconds += unread * _frozen_pass(job, resolved(recipe.audit.model), resolved(recipe.audit.image_size))
     thinned = whole
-    if recipe.model.cache_trunk:
-        unseen = len(data.everything) - unread * shares_trunk(job)
-        seconds += unseen and unseen * _frozen_pass(job, resolved(recipe.model.name), size)
-        whole = _tokens(job, model)
+    if isinstance(job.passes.loader, TokenLoader):
+        whole, images = _tokens(job, model), len(data.everything)
+        not_kept = max(0, images - job.passes.loader.cache.room // whole[0].half().nbytes)
+        # Outside the audit's pass, each rank computes the tokens for itself.
+        again = (images - unread * shares_trunk(job)) * ranks.world_size + epochs * not_kept
+        seconds += again and again * _frozen_pass(job, resolved(recipe.model.name), size)
         thinned = whole[:, : math.ceil(KEPT_SHARE * whole.shape[1])]
 
     with torch.no_grad():
@@ -90,7 +92,8 @@ def _blank(job: Job, name: str, size: int) -> nn.Module:
 
 
 def _count(job: Job) -> int:
-    return _TIMED_ON_A_GPU if job.ranks.on_gpu else _TIMED_ON_A_CPU
+    most = _TIMED_ON_A_GPU if job.ranks.on_gpu else _TIMED_ON_A_CPU
+    return min(most, max(2, job.recipe.runtime.device_batch_size or most))
 
 
 def _images(job: Job, size: int) -> Tensor:

@@ -15,10 +15,13 @@ _SMALLEST_CLASS = 10
 _SIGNIFICANCE = 0.1
 
 
-def held_out_rows(train: Samples, groups: NDArray[np.int64], share: float) -> NDArray[np.bool_]:
+def held_out_rows(
+    train: Samples, groups: NDArray[np.int64], share: float, learnt: NDArray[np.bool_] | bool = False
+) -> NDArray[np.bool_]:
     """Whole groups, in the order of their digests, so that other labels or more images change little.
 
-    A small class needs all of its images, and no class gives up more than half.
+    A small class needs all of its images, and no class gives up more than half. A group comes no further from
+    `share` than none at all. What the model has `learnt` in some other way can measure nothing.
     """
     labels, groups = train.label, np.unique(groups, return_inverse=True)[1]
     sizes, lengths = np.bincount(labels), np.bincount(groups)
@@ -32,10 +35,11 @@ def held_out_rows(train: Samples, groups: NDArray[np.int64], share: float) -> ND
     np.minimum.at(least_digests, groups, train.digest)
     # Mixed again, because the least of many digests is small, and large groups would all come first.
     order = np.argsort(least_digests * np.uint64(0x9E3779B97F4A7C15), kind="stable")
-    order = order[~groups_of(together[pairs] > spare[labels])[order]]
-    chosen = np.isin(groups, order[lengths[order].cumsum() - lengths[order] < round(share * len(train))])
+    wanted = round(share * len(train))
+    order = order[~(groups_of(together[pairs] > spare[labels]) | (lengths > 2 * wanted))[order]]
+    chosen = np.isin(groups, order[lengths[order].cumsum() - lengths[order] / 2 <= wanted])
     too_many = np.bincount(labels[chosen], minlength=len(sizes)) > spare
-    return chosen & ~groups_of(too_many[labels])[groups]
+    return chosen & ~groups_of(too_many[labels] | learnt)[groups]
 
 
 def is_clearly_better(first: NDArray[np.bool_], second: NDArray[np.bool_]) -> bool:

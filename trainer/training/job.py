@@ -120,7 +120,7 @@ def run_job(
             refuse_foreign_folder(run)
             held.enter_context(lease(run.path))
         # Before the process group, whose collectives time out.
-        dataset = open_or_pack(recipe, run, request.held_data)
+        dataset = open_or_pack(recipe, run, request.held_data, request.asks_for)
         # Until the ranks have met, a signal may simply end the process: there is nothing to save yet.
         with ranks.joined(recipe.runtime.timeout_seconds), stop_requests() as stop_requested:
             ranks.leader_does(lambda: confirm_lease(run.path))

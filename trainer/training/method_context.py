@@ -1,10 +1,12 @@
 """The parts of a job that its method is given."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from winnow.data_pipelines.errors import WinnowError
@@ -15,23 +17,17 @@ from winnow.trainer.config import resolved
 from winnow.trainer.methods.base import Context
 from winnow.trainer.runtime.compiling import Compiler
 from winnow.trainer.training.compile_mode import compile_mode
+from winnow.trainer.training.earlier_run import was_learnt
 from winnow.trainer.training.groups import joined_groups
 from winnow.trainer.training.held_out import held_out_rows
 from winnow.trainer.training.job import Job
 from winnow.trainer.training.results import Judgement
 
+log = logging.getLogger("winnow")
+
 
 def method_context(job: Job, by_probe: Judgement | None) -> Context:
     audit = by_probe.audit if by_probe and by_probe.audit.can_judge else None
-    train, share = job.data.train, resolved(job.recipe.data.held_out_share)
-    held_out = np.zeros(len(train), dtype=np.bool_)
-    if share:
-        groups = (
-            by_probe.held_together if by_probe else joined_groups(job.data.everything.digest, job.data.groups)
-        )
-        groups = groups[: len(train)]
-        is_trusted = np.isin(groups, groups[np.isin(train.id, job.data.reviewed.id)])
-        held_out = held_out_rows(train, groups, share) & ~is_trusted
     return Context(
         table=job.table,
         ranks=job.ranks,
@@ -42,10 +38,26 @@ def method_context(job: Job, by_probe: Judgement | None) -> Context:
         new_network=job.new_network,
         training_features=lambda network: job.passes.features(network, job.data.train),
         trusted_images=partial(decode_trusted, job),
-        held_out=torch.from_numpy(held_out).to(job.ranks.device),
+        held_out=torch.from_numpy(_held_out(job, by_probe)).to(job.ranks.device),
         has_trained_head=bool(job.earlier and not job.earlier.new_classes),
         compiled=Compiler(compile_mode(job)),
     )
+
+
+def _held_out(job: Job, by_probe: Judgement | None) -> NDArray[np.bool_]:
+    """A resumed run replaces these by its checkpoint's."""
+    data, share = job.data, resolved(job.recipe.data.held_out_share)
+    if not share:
+        return np.zeros(len(data.train), dtype=np.bool_)
+    groups = by_probe.held_together if by_probe else joined_groups(data.everything.digest, data.groups)
+    learnt = np.isin(data.train.id, data.reviewed.id)  # a meta-learner trusts these
+    if job.earlier:
+        earlier = was_learnt(job.earlier.run, data.train)
+        learnt |= True if earlier is None else earlier
+    rows = held_out_rows(data.train, groups[: len(data.train)], share, learnt)
+    if not rows.any() and job.ranks.is_leader and not job.resumes:
+        log.info("No image can be held out to measure the model. A val split would do that.")
+    return rows
 
 
 def decode_trusted(job: Job, epoch: int, limit: int) -> tuple[Tensor, Tensor]:

@@ -68,6 +68,7 @@ class Findings:
     probe_accuracy: float | None = None
     delivered_epoch: int | None = None
     held_out: HeldOut | None = None
+    held_out_rows: Tensor | None = None
     damaged_images: int = 0
     seconds_before_training: float = 0.0
 
@@ -90,6 +91,8 @@ def write_findings(findings: Findings, run: RunFolder, data: RunData) -> Summary
             name: F.pad(table.column(name), padding, value=torch.nan).cpu().numpy()
             for name in table.column_names
         }
+    if findings.held_out_rows is not None and len(findings.held_out_rows):
+        recorded["held_out"] = np.isin(np.arange(len(losses)), findings.held_out_rows.cpu().numpy())
     rows = pa.table(
         {
             "key": data.dataset.keys.take(data.everything.id).cast(pa.string()),

@@ -64,6 +64,8 @@ def saved_settings(run: RunFolder, request: Request) -> dict[str, Any]:
     if differing:
         kept = ", ".join(f"{key}={json.dumps(saved[key])}" for key in differing)
         log.info("%s keeps the settings that it began with: %s", run.path, kept)
+    if config["model.weights"] == config["audit.weights"] is not None:  # one was derived from the other
+        saved["model.weights"] = wanted["model.weights"] or wanted["audit.weights"] or config["model.weights"]
     return saved
 
 
