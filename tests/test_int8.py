@@ -33,6 +33,12 @@ def transformer(**options):
     return Network(model).eval()
 
 
+def test_a_transformer_with_an_adapter_is_left_alone():
+    network = transformer()
+    network.model.blocks[1].attn.qkv.__class__ = type("Adapted", (torch.nn.Linear,), {})
+    assert with_int8(network, False) is network
+
+
 def images(count=7):
     colours = torch.randint(256, (count, 3, 2, 2), generator=torch.Generator().manual_seed(0))
     return F.interpolate(colours.byte(), 64)

@@ -365,3 +365,15 @@ def test_pnp_against_a_naive_version(name, settings):
         + options.consistency_weight * (clean + inside) * (naive_kl(weak, other) + naive_kl(other, weak))
     )
     assert_same_loss_and_gradients(method, total(output_of(method, batch)), expected.mean())
+
+
+def test_a_peer_is_drawn_as_the_batches_are():
+    assert make("peer-loss").label_shares.unique().numel() > 1
+    assert make("peer-loss", {"data.balance_classes": True}).label_shares.tolist() == pytest.approx(
+        [1 / 3] * 3
+    )
+
+
+def test_mlcs_teacher_learns_more_slowly_with_few_classes():
+    (optimizer,) = make("mlc").needs.optimizers
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.001 * 3 / 80)

@@ -8,8 +8,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from winnow.trainer.config import Weight
-from winnow.trainer.methods.base import Batch, Output
+from winnow.trainer.config import Positive, Weight
+from winnow.trainer.methods.base import Batch, Context, Output
 from winnow.trainer.methods.divergences import cross_entropy, smooth
 from winnow.trainer.methods.meta_learner import MetaLearner, MetaSettings, Teacher, Trusted
 
@@ -17,11 +17,14 @@ _LABEL_SIZE = 128
 _HIDDEN_SIZE = 256
 _INITIAL_DOUBT = 0.5  # with less, the softmax is too saturated to leave the given label in a short run
 _DEVIATION_FLOOR = 0.1
+_CLASSES_FOR_FULL_RATE = 80
 
 
 class MLCSettings(MetaSettings):
     key: ClassVar[str] = "mlc"
 
+    lr: Positive = 0.001
+    """The learning rate of the teacher's own Adam, from 80 classes up. With fewer it falls in proportion."""
     trusted_weight: Weight = 0.3
     """The weight of the classifier's own loss on trusted images."""
 
@@ -56,6 +59,11 @@ class CorrectedLoss(Teacher):
 
 class MLC(MetaLearner):
     settings: MLCSettings
+
+    def __init__(self, settings: MLCSettings, context: Context) -> None:
+        # Few classes have few trusted images, which a fast teacher would learn by heart.
+        share = min(1, context.table.class_count / _CLASSES_FOR_FULL_RATE)
+        super().__init__(settings.model_copy(update={"lr": share * settings.lr}), context)
 
     def new_teacher(self) -> Teacher:
         return CorrectedLoss(self.network.feature_size, self.context.table.class_count)

@@ -3,13 +3,13 @@
 Liu and Guo, "Peer Loss Functions: Learning from Noisy Labels without Knowing Noise Rates", ICML 2020.
 """
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from winnow.trainer.config import MethodSettings, Positive
+from winnow.trainer.config import MethodSettings, Positive, Recipe
 from winnow.trainer.methods.base import Batch, Context, CrossEntropy
 
 
@@ -35,6 +35,14 @@ class PeerLoss(CrossEntropy):
         super().__init__(settings, context)
         counts = torch.bincount(context.table.labels, minlength=context.table.class_count)
         self.register_buffer("label_shares", counts / counts.sum(), persistent=False)
+
+    @classmethod
+    def from_recipe(cls, recipe: Recipe, context: Context) -> Self:
+        method = super().from_recipe(recipe, context)
+        if recipe.data.balance_classes:  # a peer is another sample of the batch
+            is_drawn = method.label_shares > 0
+            method.label_shares.copy_(is_drawn / is_drawn.sum())
+        return method
 
     def losses(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
         if self.warming_up:

@@ -17,6 +17,7 @@ def is_plain_block(block: Any) -> bool:
     absent = (attention.q_norm, attention.k_norm, attention.norm, mlp.norm, getattr(attention, "gate", None))
     return (
         all(part is None or type(part) is nn.Identity for part in absent)
+        and all(type(layer) is nn.Linear for layer in (attention.qkv, attention.proj, mlp.fc1, mlp.fc2))
         and all(type(norm) in (nn.LayerNorm, LayerNorm) for norm in (block.norm1, block.norm2))
         and all(norm.bias is not None for norm in (block.norm1, block.norm2))
         and type(mlp.act) in (nn.GELU, GELU)

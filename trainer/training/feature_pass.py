@@ -24,7 +24,7 @@ from winnow.trainer.models.network import build_network
 from winnow.trainer.models.token_cache import TokenLoader, tap_tokens
 from winnow.trainer.models.trunk import trunk_depth
 from winnow.trainer.runs.folder import RunFolder
-from winnow.trainer.runtime.device import inference_batch_size, use_int8
+from winnow.trainer.runtime.device import inference_batch_size
 from winnow.trainer.training.job import Job
 from winnow.trainer.training.kept_features import (
     ImageFeatures,
@@ -74,7 +74,7 @@ def _backbone_hash(job: Job) -> str:
     if model.weights:
         file = locate(model.weights)
         weights = xxh3_64_hexdigest(read_file(file)) if exists(file) else None
-    precision = ("int8", passes.bf16) if use_int8(job.recipe.runtime, job.ranks.device) else passes.bf16
+    precision = ("int8", passes.bf16) if job.int8 else passes.bf16
     facts = (model.name, weights, job.recipe.audit.image_size, precision, passes.loader.decoder.name)
     return xxh3_64_hexdigest(repr(facts).encode())
 
@@ -135,7 +135,7 @@ def _extract(job: Job, samples: Samples, backbone: str, found: ImageFeatures) ->
         network = build_network(model, 2, size, "model" if model is recipe.model else "audit")
     network.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     depth = trunk_depth(network.model, recipe.model.frozen_stages or 0)
-    if use_int8(recipe.runtime, ranks.device):
+    if job.int8:
         network = with_int8(network, job.passes.bf16)
     tapped: list[Tensor] = []
     if shares_trunk(job):

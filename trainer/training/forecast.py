@@ -16,7 +16,7 @@ from winnow.trainer.models.int8 import Int8Blocks
 from winnow.trainer.models.network import Network, create_model
 from winnow.trainer.models.token_cache import KEPT_SHARE, TokenLoader
 from winnow.trainer.models.trunk import is_plain_transformer
-from winnow.trainer.runtime.device import autocast, use_int8
+from winnow.trainer.runtime.device import autocast
 from winnow.trainer.training.feature_pass import shares_trunk
 from winnow.trainer.training.job import Job
 
@@ -76,7 +76,7 @@ def _frozen_pass(job: Job, name: str, size: int) -> float:
         if not is_plain_transformer(model):
             return _timed(job, model.eval(), _images(job, size))
         block = model.blocks[:1]
-        if use_int8(job.recipe.runtime, job.ranks.device):
+        if job.int8:
             block = Int8Blocks(block, job.passes.bf16)
         return len(model.blocks) * _timed(job, block, _tokens(job, model))
 

@@ -60,6 +60,7 @@ class Job:
     table: SampleTable
     passes: Passes  # for the model that is trained
     pixels: Loader  # `passes` may load tokens instead
+    int8: bool  # for frozen transformers
     live: LiveStatus
     started: float  # by `time.perf_counter`
     resumes: bool
@@ -181,7 +182,9 @@ def build_job(
     pixels = Loader(data.dataset, decoder, ranks.device)
     loader: Loader | TokenLoader = pixels
     framing = Framing(size, resolved(recipe.data.crop_share), bicubic=resolved(recipe.data.bicubic))
-    bf16, int8 = use_bf16(recipe.runtime, ranks.device), use_int8(recipe.runtime, ranks.device)
+    # Nodes may differ, and the ranks must exchange one type of gradient and one kind of feature.
+    lacking = [not use(recipe.runtime, ranks.device) for use in (use_bf16, use_int8)]
+    bf16, int8 = (ranks.sum(torch.tensor(lacking, device=ranks.device).int()) == 0).tolist()
     if recipe.model.cache_trunk and not recipe.audit_only:
         cache = TokenCache(data.everything.id, ranks.local_size)
         loader = TokenLoader(pixels, framing, cache, ranks.device, bf16, int8)
@@ -193,4 +196,6 @@ def build_job(
     resumes = ranks.leader_decides(lambda: bool(Checkpoints(run.checkpoints, ranks).committed()), bool)
     own_model = None if module is None else OwnModel(module, len(data.classes), size)
     earlier = None if resumes else earlier_model(recipe, data, ranks)
-    return Job(recipe, run, data, ranks, table, passes, pixels, live, started, resumes, own_model, earlier)
+    return Job(
+        recipe, run, data, ranks, table, passes, pixels, int8, live, started, resumes, own_model, earlier
+    )

@@ -49,9 +49,9 @@ class Classifier:
         is_fp32 = run.read_config().get("runtime", {}).get("precision") == "fp32"
         runtime = RuntimeSettings(precision="fp32" if is_fp32 else None)
         self._bf16 = use_bf16(runtime, self._device)
-        self._fast = (
-            with_int8(self._network, self._bf16) if use_int8(runtime, self._device) else self._network
-        )
+        # A user's module may hold adapters or hooks, which int8's copy of its blocks would leave out.
+        in_int8 = own_model is None and use_int8(runtime, self._device)
+        self._fast = with_int8(self._network, self._bf16) if in_int8 else self._network
 
     def rank(self, inputs: Inputs, top_k: int) -> Ranking:
         """Each image's `top_k` likeliest classes, or all if there are fewer."""
