@@ -214,12 +214,13 @@ class Jobs(ExitStack):
     def __init__(self, data, folder):
         super().__init__()
         self.data, self.out, self._folder, self._numbers = data, folder / "run", folder, itertools.count()
-        self._weights = with_weights(TINY["model.name"], folder)
+        # With nothing held out, the tests can count on every image and step.
+        self._settings = TINY | with_weights(TINY["model.name"], folder) | {"data.held_out_share": 0.0}
 
     def start(self, *faults, ranks=1, settings=None, data=None, out=None, entry=main):
         arguments = ["train", f"--data={data or self.data}", f"--out={out or self.out}"]
         logs = self._folder / f"logs-{next(self._numbers)}"
-        arguments += flags(TINY | self._weights | (settings or {}))
+        arguments += flags(self._settings | (settings or {}))
         job = TrainingJob(arguments, ranks, faults, logs, entry)
         self.callback(job.kill)
         return job

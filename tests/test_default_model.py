@@ -124,7 +124,11 @@ def test_a_resumed_run_equals_an_unbroken_one_without_the_first_weights(
 
 
 def test_two_ranks_share_their_tokens_and_reach_the_weights_of_one(jobs, shapes, settings, tmp_path):
-    own = dict.fromkeys(TINY) | settings | {"noise.kind": "none", "noise.rate": 0, "model.pretrained": True}
+    own = (
+        dict.fromkeys([*TINY, "data.held_out_share"])
+        | settings
+        | {"noise.kind": "none", "noise.rate": 0, "model.pretrained": True}
+    )
     own |= {"model.weights": None, "optimizer.name": "sgd", "runtime.precision": "fp32"}
     jobs.start(without_the_trunk, ranks=2, settings=own).expect(0)
     winnow.train(shapes, tmp_path / "alone", settings=own)

@@ -208,7 +208,7 @@ def test_a_missing_output_is_asked_for(capsys, flags):
 def test_the_check_writes_nothing_and_tells_a_bad_recipe_by_its_exit_code(shapes, tmp_path):
     check = ["train", "--check", f"--out={tmp_path / 'run'}"]
     assert main([*check, f"--data={shapes}"]) == 0
-    assert main([*check, f"--data={shapes}", "--set=epochs=0"]) == 2
+    assert main([*check, f"--data={shapes}", "--set=epochs=-1"]) == 2
     assert main([*check, f"--data={tmp_path / 'nothing'}", "--config=clothing1m_snscl.json"]) == 2
     assert not list(tmp_path.iterdir())
 
