@@ -35,7 +35,9 @@ def launch(shapes, tmp_path):
                 "sh",
             ]
             launcher = [*alone, BIN / name, f"--nproc-per-node={ranks}", "--master-port=29500"]
-        settings = with_weights(TINY["model.name"], tmp_path) | (settings or {})
+        settings = (
+            with_weights(TINY["model.name"], tmp_path) | {"data.held_out_share": 0.0} | (settings or {})
+        )
         command = [*launcher, *train_command(shapes, tmp_path / "run", "auto", settings)[1:]]
         with (tmp_path / "log").open("w") as log:
             started.append(psutil.Popen(command, stdout=log, stderr=log, env=os.environ | environment))
