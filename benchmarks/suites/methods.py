@@ -16,6 +16,15 @@ _CIFAR_IMAGES, _CIFAR_TEST_STEP = 3000, 2
 _WITHOUT_SNSCL = ("pnp-hard", "pnp-soft", "auto")
 _SYMMETRIC = datasets.noise("symmetric", 0.4)
 _LAST_EPOCH_ONLY = {"test_every": 1000}
+# That of clothing1m_snscl.json, with its rate scaled to this batch.
+_CLOTHING_SCHEDULE = {
+    "epochs": 15,
+    "warmup_epochs": 1,
+    "optimizer.lr": 0.0025,
+    "optimizer.ramp_epochs": 1,
+    "optimizer.schedule": "step",
+    "optimizer.milestones": [10],
+}
 
 
 def every_method(bench: Bench) -> Table:
@@ -44,18 +53,20 @@ def two_seeds(bench: Bench) -> Table:
 
 def mixture(bench: Bench) -> Table:
     sizes = _CIFAR_IMAGES, _CIFAR_TEST_STEP
+    look_alikes = datasets.look_alikes(bench, *sizes)
     tasks: dict[str, tuple[Path, Settings]] = {
-        "CIFAR-10, look-alikes": (datasets.look_alikes(bench, *sizes), {}),
+        "CIFAR-10, look-alikes": (look_alikes, {}),
+        "The same, on Clothing-1M's schedule": (look_alikes, _CLOTHING_SCHEDULE),
         "CIFAR-10N `aggre`": (datasets.cifar10n(bench, "aggre", *sizes), {}),
         "CIFAR-10, true labels": (datasets.cifar10n(bench, "clean", *sizes), {}),
         "grocery81, class to class": (_grocery(bench), datasets.noise("asymmetric", 0.3)),
     }
     rows = []
-    for task, (data, noise) in list(tasks.items())[: bench.size(None, 1)]:
-        settings = {**noise, **_LAST_EPOCH_ONLY}
+    for task, (data, own) in list(tasks.items())[: bench.size(None, 1)]:
+        settings = {**own, **_LAST_EPOCH_ONLY}
         runs = {"`ce`": _train(bench, data, "ce", settings)} | {
             f"`ce+snscl`, `{rule}`": _train(bench, data, "ce+snscl", settings | {"mixture": rule})
-            for rule in ("guarded", "paper")
+            for rule in (["guarded"] if own is _CLOTHING_SCHEDULE else ["guarded", "paper"])
         }
         for name, run in runs.items():
             f1 = "" if "true labels" in task else scores.f1(run)
