@@ -15,6 +15,7 @@ from sklearn.datasets import load_digits
 import winnow
 from tests.tiny import TINY, weights, with_weights, write_shapes
 from winnow.data_pipelines.index import Dataset, Samples
+from winnow.trainer.commands.export.model import write_timm
 from winnow.trainer.config import OptimizerSettings
 from winnow.trainer.models import token_cache
 from winnow.trainer.models.network import Network
@@ -180,6 +181,21 @@ def test_without_a_test_split_held_out_images_bracket_the_accuracy(settings, tmp
     assert "Accuracy on 30 held-out training images" in caplog.text
     totals = json.loads((tmp_path / "run" / "metrics.jsonl").read_text())
     assert totals["images_per_second"] * totals["seconds"] == pytest.approx(270)
+
+
+def test_predict_gives_the_probabilities_of_plain_timm_on_the_export(settings, tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(8):  # fine detail, which packing's smaller JPEG would lose
+        (folder := tmp_path / "photos" / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(272, 272, 3), dtype=np.uint8)).save(folder / f"{number}.jpg")
+    own = {"audit.image_size": 128, "epochs": 0, "runtime.precision": "fp32"}
+    winnow.train(tmp_path / "photos", tmp_path / "run", settings=settings | own)
+    write_timm(RunFolder(tmp_path / "run"), tmp_path / "timm")
+    model = timm.create_model(f"local-dir:{tmp_path / 'timm'}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    for key, label, probability in winnow.predict(tmp_path / "run", tmp_path / "photos"):
+        chances = model(transform(Image.open(tmp_path / "photos" / key))[None]).softmax(dim=1)[0]
+        assert chances[int(label)].item() == pytest.approx(probability, abs=0.03)
 
 
 def samples_of(labels):

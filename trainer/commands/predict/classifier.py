@@ -14,7 +14,7 @@ from tqdm import tqdm
 from winnow.data_pipelines.images import PreparedImage
 from winnow.data_pipelines.index import image_digest
 from winnow.data_pipelines.loading.decoders import make_decoder
-from winnow.data_pipelines.loading.views import CENTRAL, Framing
+from winnow.data_pipelines.loading.views import CENTRAL, Framing, short_side_for
 from winnow.data_pipelines.prefetch import map_ahead
 from winnow.data_pipelines.sources.base import Entry
 from winnow.trainer.commands.predict.inputs import Inputs, LeftOut
@@ -27,6 +27,7 @@ from winnow.trainer.runtime.device import autocast, inference_batch_size, use_bf
 from winnow.trainer.runtime.ranks import Ranks
 
 _IMAGES_PER_TASK = 16
+_DETAIL = 3  # times the size that the model sees
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,13 @@ class Classifier:
         # A user's module may hold adapters or hooks, which int8's copy of its blocks would leave out.
         in_int8 = own_model is None and use_int8(runtime, self._device)
         self._fast = with_int8(self._network, self._bf16) if in_int8 else self._network
+
+    def keep_detail(self) -> None:
+        """Shrink images less than `pack` did. Its JPEG changes close answers, and an export sees none."""
+        info = self.info
+        if (info.short_side or info.image_size) >= info.image_size:  # or the model learnt from blurred images
+            side = short_side_for(_DETAIL * info.image_size, info.crop_share)
+            self.info = info.model_copy(update={"short_side": max(side, info.short_side or 0)})
 
     def rank(self, inputs: Inputs, top_k: int) -> Ranking:
         """Each image's `top_k` likeliest classes, or all if there are fewer."""
