@@ -51,7 +51,8 @@ def derived(settings, count=2640, classes=81, side=256, ranks=ONE_RANK, val=0, t
             {},
             {"model.name": "resnet18.tv_in1k", "model.frozen_stages": 0},
         ),
-        (RESNET, {}, {"data.image_size": 128, "audit.model": BACKBONE, "data.crop_share": 0.875}),
+        (RESNET, {"side": 32}, {"data.image_size": 96}),
+        (RESNET, {}, {"data.image_size": 160, "audit.model": BACKBONE, "data.crop_share": 0.875}),
         (RESNET, {}, {"smoothing": 0.2, "optimizer.lr": 0.016, "optimizer.head_lr_factor": 3}),
         ({"method": "ce"}, {}, {"warmup_epochs": 2, "optimizer.lr": 0.002, "optimizer.head_lr_factor": 10}),
         (

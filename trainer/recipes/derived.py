@@ -17,6 +17,7 @@ from winnow.trainer.config import USUAL_CROP_SHARE, Recipe
 from winnow.trainer.methods import method_class, needs_pixels
 from winnow.trainer.methods.base import RunFacts
 from winnow.trainer.models.network import check_image_sizes
+from winnow.trainer.models.pixels import PIXELS
 from winnow.trainer.models.trunk import has_trunk, trunk_depth
 from winnow.trainer.recipes.loading import flatten
 from winnow.trainer.runtime.ranks import Ranks
@@ -59,7 +60,7 @@ def derive_settings(
     model = unbuilt(name) if own_model is None else own_model
     may_tune_top = from_probe and own_model is None and has_trunk(model)
 
-    wanted = _training_size(train, ranks)
+    wanted = _training_size(train, ranks, from_probe and recipe.audit.model != PIXELS)
     if recipe.audit_only or may_tune_top:
         wanted = recipe.audit.image_size or _BACKBONE_SIZE
     if own_model is not None and (published := getattr(model, "pretrained_cfg", {})).get("fixed_input_size"):
@@ -156,10 +157,11 @@ def unbuilt(name: str) -> Any:
         return timm.create_model(name)
 
 
-def _training_size(train: Samples, ranks: Ranks) -> int:
-    """Pretrained filters need small images enlarged, but more than twice only costs time."""
+def _training_size(train: Samples, ranks: Ranks, has_teacher: bool) -> int:
+    """Pretrained filters need small images enlarged. A student needs more to follow what its teacher saw."""
     short_side = float(np.median(np.minimum(train.width, train.height)))
-    return int(np.clip(2 * short_side, 64, 224 if ranks.on_gpu else 128))
+    factor, largest_on_a_cpu = (3, 160) if has_teacher else (2, 128)
+    return int(np.clip(factor * short_side, 64, 224 if ranks.on_gpu else largest_on_a_cpu))
 
 
 def _nearest_size(model: Any, wanted: int) -> int:
