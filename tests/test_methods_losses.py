@@ -208,6 +208,7 @@ def test_sft_by_hand():
 def test_sft_learns_only_from_steady_images():
     method, batch = make("sft", {"sft.weight": 0}), soft_batch()
     method.history[:, -1] = 0
+    batch = batch._replace(targets=torch.eye(3)[LABELS * 0])  # as SNSCL corrects them: to the prediction
     expected = naive_ce(predict(method.network, batch.views[0]), batch.targets)[LABELS == 0].mean()
     assert_same_loss_and_gradients(method, total(output_of(method, batch)), expected)
 

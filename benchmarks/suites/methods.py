@@ -13,7 +13,6 @@ from winnow.trainer.methods import METHODS
 _CUT_DOWN = {"data.image_size": 64, "batch_size": 64, "epochs": 12, "seed": 0, "audit.probe": False}
 _STORED_SIDE = 96  # decoding larger images would take longer than training on them
 _CIFAR_IMAGES, _CIFAR_TEST_STEP = 3000, 2
-_WITHOUT_SNSCL = ("pnp-hard", "pnp-soft", "auto")
 _SYMMETRIC = datasets.noise("symmetric", 0.4)
 _LAST_EPOCH_ONLY = {"test_every": 1000}
 # That of clothing1m_snscl.json, with its rate scaled to this batch.
@@ -34,7 +33,7 @@ def every_method(bench: Bench) -> Table:
         return [f"{best:.1%}", scores.accuracy(run), scores.f1(run)]
 
     rows = [
-        [f"`{name}`", *figures(name), *([""] * 3 if name in _WITHOUT_SNSCL else figures(f"{name}+snscl"))]
+        [f"`{name}`", *figures(name), *([""] * 3 if name == "auto" else figures(f"{name}+snscl"))]
         for name in bench.size(sorted(METHODS, key=lambda name: name == "auto"), ["ce"])
     ]
     header = ["Method", "Best epoch", "Last epoch", "F1", "With SNSCL: best", "Last", "F1"]
@@ -66,7 +65,7 @@ def mixture(bench: Bench) -> Table:
         settings = {**own, **_LAST_EPOCH_ONLY}
         runs = {"`ce`": _train(bench, data, "ce", settings)} | {
             f"`ce+snscl`, `{rule}`": _train(bench, data, "ce+snscl", settings | {"mixture": rule})
-            for rule in (["guarded"] if own is _CLOTHING_SCHEDULE else ["guarded", "paper"])
+            for rule in ("guarded", "paper")
         }
         for name, run in runs.items():
             f1 = "" if "true labels" in task else scores.f1(run)

@@ -53,7 +53,7 @@ def unlikely_class_penalty(logits: Tensor, targets: Tensor, margin: float) -> Te
 
 class SFT(CrossEntropy):
     settings: SFTSettings
-    history: Tensor  # predicted classes, oldest first; not right-or-wrong, because SNSCL changes labels
+    history: Tensor  # predicted classes, oldest first
 
     def __init__(self, settings: SFTSettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -64,7 +64,8 @@ class SFT(CrossEntropy):
         return super().state() | {"history": self.history}
 
     def prepare(self, batch: Batch, step: Step) -> Tensor:
-        return is_steady(self.history[batch.rows], batch.targets.argmax(dim=1))
+        # A label that SNSCL has corrected is the network's own prediction, and would always pass.
+        return is_steady(self.history[batch.rows], batch.labels)
 
     def forward(self, batch: Batch, steady: Tensor) -> Output:
         settings = self.settings
