@@ -5,10 +5,12 @@ import shutil
 import sys
 from collections import Counter
 
+import numpy as np
 import pytest
 import safetensors.torch
 import timm
 import torch
+from PIL import Image
 
 from tests.fake_runs import FORMULA, change_column, exported_changes, make_dataset, make_run
 from tests.servers import library
@@ -20,6 +22,7 @@ from winnow.data_pipelines.storage import locate
 from winnow.data_pipelines.tables import read_parquet, write_csv, write_parquet
 from winnow.trainer.cli import main
 from winnow.trainer.commands.export import export
+from winnow.trainer.commands.export.model import _crop_pct
 from winnow.trainer.models.weights import load_delivered_model
 from winnow.trainer.runs.decisions import Change, Decisions, decisions_path
 from winnow.trainer.runs.label_table import LabelTable
@@ -348,3 +351,13 @@ def test_a_missing_onnx_extra_is_named_and_nothing_is_written(tmp_path, dataset,
     with pytest.raises(WinnowError, match="pip install onnx onnxscript"):
         export(run, labels=tmp_path / "fixed.csv", onnx=tmp_path / "model.onnx")
     assert not (tmp_path / "fixed.csv").exists()
+
+
+@pytest.mark.parametrize(("size", "side"), [(96, 32), (64, 32), (224, 256), (160, 352)])
+def test_timm_crops_the_square_that_training_saw(size, side):
+    ramp = np.broadcast_to(np.arange(side, dtype=np.float32) + 0.5, (side, side))
+    crop = timm.data.create_transform(size, crop_pct=_crop_pct(size, 0.875), normalize=False)
+    resize, centre = crop.transforms[:2]
+    row = np.array(centre(resize(Image.fromarray(ramp.copy()))))[0] / side
+    assert row.mean() == pytest.approx(0.5, abs=1e-4)
+    assert np.ptp(row) * size / (size - 1) == pytest.approx(0.875, abs=0.012)
