@@ -1,6 +1,8 @@
 """Settings of the whole process. The command line owns its process; the Python API does not."""
 
+import atexit
 import ctypes
+import gc
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
@@ -14,6 +16,7 @@ def tune_process() -> None:
     huggingface_hub.utils.logging.set_verbosity_error()
     if not usable_gpus():
         keep_freed_memory()
+        atexit.register(gc.freeze)  # a last collection of torch's objects would take a second
 
 
 def keep_freed_memory() -> None:

@@ -3,8 +3,8 @@
     fast = with_int8(network, bf16)             # a whole network; any other kind is returned as it is
     tokens = Int8Blocks(blocks, bf16)(tokens)   # some consecutive blocks
 
-Both take a snapshot of the blocks' weights, and leave the originals as they are. Nothing is calibrated, and
-no scale is shared between tokens, so an image's result does not depend on the rest of its batch.
+Both convert a snapshot of the weights, and leave the originals as they are. Nothing is calibrated, and no
+scale is shared between tokens, so an image's result does not depend on the rest of its batch.
 
 A few channels of a transformer's tokens are far larger than the others, and would use up int8's range. So the
 tokens are rotated before the first block and back after the last, and the weights are rotated to match, as in
@@ -14,6 +14,7 @@ QuaRot (Ashkboos et al., 2024). A normalised token then has nearly Gaussian chan
 import copy
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from timm.layers import LayerScale
 from torch import Tensor, nn
 
 from winnow.trainer.models.network import Network
-from winnow.trainer.models.trunk import has_trunk, is_plain_transformer
+from winnow.trainer.models.trunk import class_token, has_trunk, is_plain_transformer
 
 _STEP = 4 / 127  # of a normalised token, which is clipped at four deviations
 _CENTRED, _MOSTLY_POSITIVE = 128, 24  # the bytes that stand for zero
@@ -30,7 +31,7 @@ _LOWEST_GELU = -0.17
 _ROUNDER = 1.5 * 2**23  # a float this large holds the nearest integer in its lowest bits
 _SCORES_A_THREAD = 2**23  # of attention, which grows with the square of an image's tokens
 _RIVALS = 4  # the next likeliest classes, whose boundaries may be close
-_CLOSE = 0.004  # of the features' length
+_CLOSE = 0.0035  # of the features' length
 
 
 def with_int8(network: Network, bf16: bool) -> Network:
@@ -55,9 +56,11 @@ class Int8Blocks(nn.Module):
 
     def __init__(self, blocks: Iterable[Any], bf16: bool, only_class_token: bool = False) -> None:
         super().__init__()
+        blocks = list(blocks)
+        # For one token, the last block costs so little that it stays in fp32.
+        self._last = partial(class_token, blocks.pop()) if only_class_token else None
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             self._blocks = [_Block(block, torch.bfloat16 if bf16 else torch.float32) for block in blocks]
-        self._only_class_token = only_class_token
         self.taps: dict[int, Callable[[Tensor], None]] = {}  # each is shown the tokens that enter a block
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -66,8 +69,11 @@ class Int8Blocks(nn.Module):
             for depth, block in enumerate(self._blocks):
                 if tap := self.taps.get(depth):
                     tap(_rotated(tokens, back=True))
-                tokens = block(tokens, 1 if self._only_class_token and block is self._blocks[-1] else None)
-            return _rotated(tokens, back=True)
+                tokens = block(tokens)
+            tokens = _rotated(tokens, back=True)
+            if tap := self.taps.get(len(self._blocks)):
+                tap(tokens)
+            return self._last(tokens)[:, None] if self._last else tokens
 
 
 class _Block:
@@ -81,27 +87,28 @@ class _Block:
         self._expansion = _Reader(block.norm2, block.mlp.fc1, torch.ones(1))
         self._contraction = _Writer(block.mlp.fc2, block.ls2, after_gelu=True)
 
-    def __call__(self, tokens: Tensor, wanted: int | None) -> Tensor:
-        """The first `wanted` tokens, or all. Overwrites `tokens`."""
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """Overwrites `tokens`."""
         qkv = self._qkv(tokens, self._attention_type).unflatten(2, (3, self._heads, -1))
         images = max(1, _SCORES_A_THREAD * torch.get_num_threads() // (self._heads * tokens.shape[1] ** 2))
-        mixed = torch.cat([_attention(part, wanted) for part in qkv.split(images)])
-        tokens = self._projection.add_to(tokens[:, :wanted], mixed)
+        mixed = tokens.new_empty(*tokens.shape[:2], *qkv.shape[3:])
+        for part, out in zip(qkv.split(images), mixed.split(images), strict=True):
+            _attend(part, out)
+        tokens = self._projection.add_to(tokens, mixed.flatten(2))
         return self._contraction.add_to(tokens, self._expansion(tokens, torch.float32, gelu=True))
 
 
-def _attention(qkv: Tensor, wanted: int | None) -> Tensor:
-    """[images, tokens, width] in fp32, with scores in bits. Faster than torch's for a few hundred tokens."""
+def _attend(qkv: Tensor, out: Tensor) -> None:
+    """Fills [images, tokens, heads, width]. Scores are in bits. Faster than torch's on few tokens."""
     queries, keys, values = qkv.permute(2, 0, 3, 1, 4).contiguous()
-    scores = queries[:, :, :wanted] @ keys.mT
+    scores = queries @ keys.mT
     # Subtracting each row's largest score takes longer than the rest, and few rows need it.
     weights = scores.exp2()
     totals = weights.sum(dim=3).float()
     extreme = (totals.log2().abs() > 64).nonzero(as_tuple=True)
     weights[extreme] = (scores[extreme].float() * math.log(2)).softmax(dim=1).to(weights.dtype)
     totals[extreme] = 1
-    mixed = (weights @ values).transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
-    return mixed.mul_(1 / totals.mT[..., None]).flatten(2)
+    out.copy_((weights @ values).transpose(1, 2)).mul_(1 / totals.mT[..., None])
 
 
 class _Reader:
@@ -111,10 +118,12 @@ class _Reader:
         self._weight = _Int8Weight(_rotated(linear.weight * norm.weight), gains * _STEP)
         self._bias = linear(norm.bias) * gains
         self._to_steps, self._eps = torch.full_like(norm.weight, 1 / _STEP), norm.eps
+        self._rounder = torch.full_like(norm.weight, _ROUNDER + _CENTRED)
 
     def __call__(self, tokens: Tensor, dtype: torch.dtype, gelu: bool = False) -> Tensor:
-        steps = F.layer_norm(tokens, tokens.shape[-1:], self._to_steps, eps=self._eps).clamp_(-127, 127)
-        return self._weight.times(steps.add_(_ROUNDER + _CENTRED), _CENTRED, self._bias, dtype, gelu)
+        rounded = F.layer_norm(tokens, tokens.shape[-1:], self._to_steps, self._rounder, self._eps)
+        rounded.clamp_(_ROUNDER + 1, _ROUNDER + 255)
+        return self._weight.times(rounded, _CENTRED, self._bias, dtype, gelu)
 
 
 class _Writer:

@@ -54,10 +54,10 @@ def top_features(model: Any, depth: int, tokens: Tensor) -> Tensor:
     """What the head reads, from the tokens that leave the first `depth` blocks."""
     for block in model.blocks[depth:-1]:
         tokens = block(tokens)
-    return model.forward_head(model.norm(_class_token(model.blocks[-1], tokens))[:, None], pre_logits=True)
+    return model.forward_head(model.norm(class_token(model.blocks[-1], tokens))[:, None], pre_logits=True)
 
 
-def _class_token(block: Any, tokens: Tensor) -> Tensor:
+def class_token(block: Any, tokens: Tensor) -> Tensor:
     """`block(tokens)[:, 0]`, for a small part of its work.
 
     With one query, no token needs a key or a value. The key weights are applied to the query instead, and the

@@ -40,7 +40,7 @@ def load_delivered_model(run: RunFolder) -> nn.Module:
             "In Python, pass that module as `model` to winnow.predict or winnow.evaluate. "
             f"To export it, load {run.model} into it."
         )
-    with torch.random.fork_rng(devices=[]), _NoRandomStart():  # the caller's random numbers stay as they were
+    with torch.random.fork_rng(devices=[]), NoRandomStart():  # the caller's random numbers stay as they were
         model = create_model(info.model_name, len(info.classes), info.image_size)
     _load_weights(model, run)
     return model.eval()
@@ -66,7 +66,7 @@ def hand_back_weights(run: RunFolder, module: nn.Module, ranks: Ranks) -> None:
     module.load_state_dict(safetensors.torch.load(content))
 
 
-class _NoRandomStart(TorchFunctionMode):
+class NoRandomStart(TorchFunctionMode):
     """Leaves parameters unset. Drawing a large model's takes longer than loading it."""
 
     def __torch_function__(

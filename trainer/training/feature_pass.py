@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -23,6 +24,7 @@ from winnow.trainer.models.int8 import with_int8
 from winnow.trainer.models.network import build_network
 from winnow.trainer.models.token_cache import TokenLoader, tap_tokens
 from winnow.trainer.models.trunk import trunk_depth
+from winnow.trainer.models.weights import NoRandomStart
 from winnow.trainer.runs.folder import RunFolder
 from winnow.trainer.runtime.device import inference_batch_size
 from winnow.trainer.training.job import Job
@@ -130,7 +132,8 @@ def _extract(job: Job, samples: Samples, backbone: str, found: ImageFeatures) ->
             model.name,
             size,
         )
-    with torch.random.fork_rng(devices=[]):  # training draws the same numbers with and without this pass
+    # Training draws the same numbers with and without this pass.
+    with torch.random.fork_rng(devices=[]), NoRandomStart() if model.has_published_weights else nullcontext():
         torch.default_generator.manual_seed(keyed_seed("audit", recipe.seed))
         network = build_network(model, 2, size, "model" if model is recipe.model else "audit")
     network.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
