@@ -2,7 +2,7 @@ import os
 
 # Nothing may listen or call beyond loopback. The hub's client reads its variable when it is imported.
 os.environ.update(GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true")
-os.environ.update(NO_GCE_CHECK="true", GCSFS_NO_TELEMETRY="true")
+os.environ.update(NO_GCE_CHECK="true", GCSFS_NO_TELEMETRY="true", ORT_DISABLE_TELEMETRY="1")
 
 import pytest
 import torch

@@ -1,5 +1,6 @@
 """What `winnow train` delivers with its default settings, beside plain training and the usual script."""
 
+import random
 import statistics
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import datasets, scores
 from benchmarks.bench import Bench, Result, Settings
+from benchmarks.exported import agreement_with_predict
 from benchmarks.kept import table_of
 from benchmarks.machine import describe_cores
 from benchmarks.processes import set_flags
@@ -20,7 +22,12 @@ from winnow.trainer.training.kept_features import features_of_run
 _SEEDS = (0, 1, 2)
 _CIFAR_IMAGES, _CIFAR_TEST_STEP = 5000, 5
 _RESNET = {"model.name": "resnet18.tv_in1k"}
-_QUICK = {"audit.model": "vit_small_patch14_reg4_dinov2.lvd142m", "audit.image_size": 126, "epochs": 4}
+_LESS_TIME: dict[str, Settings] = {
+    "112 px": {"audit.image_size": 112},
+    "84 px, 6 epochs": {"audit.image_size": 84, "epochs": 6},
+    "56 px, only the probe": {"audit.image_size": 56, "epochs": 0},
+}
+_EXPORTED_IMAGES = 500
 _SHORTCUTS = {"model.frozen_stages": 3, "data.start_size": 64, "data.skip_learnt": 0.75}
 _NOISE = datasets.noise("symmetric", 0.4)
 _TEST_AT_THE_END = {"test_every": 1000}
@@ -57,24 +64,46 @@ def defaults(bench: Bench) -> Table:
     return Table(["Data", "Test accuracy", "Its probe", "The script", "CPU minutes"], rows, note)
 
 
-def other_models(bench: Bench) -> Table:
-    models: dict[str, Settings] = {
-        "ResNet-18": _RESNET | _TEST_AT_THE_END,
-        "DINOv2 ViT-S at 126 px, 4 epochs": _QUICK,
-    }
-    cases = [(name, model, *case) for name, case in _grocery_and_cifar(bench).items() for model in models]
+def less_time(bench: Bench) -> Table:
+    cases = _grocery_and_cifar(bench)
 
-    def train(case: tuple[str, str, Path, Settings]) -> Result:
-        _, model, data, noise = case
-        teacher = bench.train(data, {**noise, "seed": _SEEDS[0]})
-        return bench.train(data, {**noise, **models[model], "audit.features_from": teacher.path})
+    def cells(settings: Settings) -> list[str]:
+        runs = [bench.train(data, {**noise, **settings}) for data, noise in cases.values()]
+        return [f"{scores.accuracy(run)} in {scores.cpu_minutes(run)}" for run in runs]
 
+    variants: dict[str, Settings] = bench.size(_LESS_TIME, {"None": {}})
     rows = [
-        [*case[:2], scores.accuracy(run), scores.cpu_minutes(run)]
-        for case, run in zip(cases, bench.each(train, cases), strict=True)
+        [name, *found] for name, found in zip(variants, bench.each(cells, variants.values()), strict=True)
     ]
-    note = f"One seed; {describe_cores(bench.cores_a_job)} a run. ResNet-18 reuses its teacher's features."
-    return Table(["Data", "Model", "Test accuracy", "CPU minutes"], rows, note)
+    note = f"Test accuracy, and CPU minutes. One seed; {describe_cores(bench.cores_a_job)} a run."
+    return Table(["Change", *cases], rows, note)
+
+
+def other_models(bench: Bench) -> Table:
+    cases = _grocery_and_cifar(bench)
+    runs = bench.each(lambda case: _student(bench, *case), cases.values())
+    rows = [
+        [name, run.folder.read_info().image_size, scores.accuracy(run), scores.cpu_minutes(run)]
+        for name, run in zip(cases, runs, strict=True)
+    ]
+    note = f"One seed; {describe_cores(bench.cores_a_job)} a run. It reuses its teacher's features."
+    return Table(["Data", "Pixels", "Test accuracy", "CPU minutes"], rows, note)
+
+
+def exports(bench: Bench) -> Table:
+    (grocery, on_grocery), (cifar, on_cifar) = _grocery_and_cifar(bench).items()
+    photographs = [row.path for row in datasets.photograph_rows(bench, "grocery81", "test")]
+    small = [row.path for row in datasets.cifar10n_rows(bench, "clean")]
+    rows = []
+    for name, model, run, files in (
+        (grocery, "The default", _default(bench, *on_grocery), photographs),
+        (grocery, "ResNet-18", _student(bench, *on_grocery), photographs),
+        (cifar, "ResNet-18", _student(bench, *on_cifar), small),
+    ):
+        chosen = random.Random(0).sample(files, min(len(files), _EXPORTED_IMAGES))
+        agreeing = bench.measured(agreement_with_predict, run.path, chosen)
+        rows.append([name, model, *(f"{count} of {len(chosen)}" for count in agreeing)])
+    return Table(["Data", "Model", "timm agrees", "ONNX agrees"], rows)
 
 
 def shortcuts(bench: Bench) -> Table:
@@ -90,6 +119,15 @@ def _grocery_and_cifar(bench: Bench) -> dict[str, tuple[Path, Settings]]:
         "grocery81, 40% symmetric": (datasets.class_folders(bench, "grocery81"), _NOISE),
         "CIFAR-10N `worst`": (datasets.cifar10n(bench, "worst", _CIFAR_IMAGES, _CIFAR_TEST_STEP), {}),
     }
+
+
+def _default(bench: Bench, data: Path, noise: Settings) -> Result:
+    return bench.train(data, {**noise, "seed": _SEEDS[0]})
+
+
+def _student(bench: Bench, data: Path, noise: Settings) -> Result:
+    teacher = _default(bench, data, noise)
+    return bench.train(data, {**noise, **_RESNET, **_TEST_AT_THE_END, "audit.features_from": teacher.path})
 
 
 def _script_accuracy(bench: Bench, data: Path, run: Result) -> float:
@@ -119,4 +157,11 @@ def _compare(bench: Bench, data: Path, shared: Settings, variants: Mapping[str, 
     return Table(["Run", *_COLUMNS], rows, note)
 
 
-TABLES = {"headline": headline, "defaults": defaults, "other-models": other_models, "shortcuts": shortcuts}
+TABLES = {
+    "headline": headline,
+    "defaults": defaults,
+    "less-time": less_time,
+    "other-models": other_models,
+    "exports": exports,
+    "shortcuts": shortcuts,
+}
