@@ -55,6 +55,17 @@ def test_a_whole_run_its_predictions_and_its_evaluation_keep_them(data, images, 
         winnow.evaluate(tmp_path / "run", images / "test", tmp_path / "evaluation")
 
 
+def test_the_default_of_a_gpu_keeps_them(data, tmp_path):
+    """A transformer's top, above frozen blocks that see crops and flips."""
+    file = with_weights("test_vit", tmp_path)["model.weights"]
+    settings = {"audit.model": "test_vit", "audit.weights": file, "audit.image_size": 32}
+    settings |= {"model.cache_trunk": False, "runtime.precision": "bf16", "data.decoder": "pillow"}
+    with pretend_device() as record:
+        winnow.train(data, tmp_path / "run", settings=settings | SHORT | {"metrics.port": None})
+    model = RunFolder(tmp_path / "run").read_config()["model"]
+    assert record.steps == 2 and model["name"] == "test_vit" and model["frozen_stages"] > 1
+
+
 def test_the_audit_and_its_refit_keep_them(data, tmp_path):
     settings = SETTINGS | with_weights(SETTINGS["model.name"], tmp_path)
     with pretend_device():

@@ -69,6 +69,7 @@ def mode_for(monkeypatch):
 def test_a_gpu_compiles_a_run_that_is_long_enough(mode_for, monkeypatch):
     assert [mode_for(samples) for samples in (20_000, 300_000)] == ["off", "default"]
     assert mode_for(300_000, {"data.start_size": 128}) == "off"  # each of three sizes is compiled
+    assert mode_for(300_000, {"epochs": 0}) == "off"
     assert mode_for(300_000, own_model=object()) == "off"
     assert mode_for(300_000, {"runtime.compile": "off"}) == "off"
     assert mode_for(100, {"runtime.compile": "reduce-overhead"}) == "reduce-overhead"

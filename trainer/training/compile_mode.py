@@ -18,7 +18,7 @@ _STEPS_TO_REPAY = 10_000
 def compile_mode(job: Job) -> CompileMode:
     """It looks at the whole run and not at what is left, so that a resumed run computes as before."""
     recipe, ranks = job.recipe, job.ranks
-    if not ranks.on_gpu:
+    if not (ranks.on_gpu and recipe.epochs):
         return "off"
     if recipe.runtime.compile:
         return recipe.runtime.compile
