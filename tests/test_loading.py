@@ -1,6 +1,8 @@
 import io
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -28,6 +30,16 @@ def test_decoders_show_what_pillow_shows(name, size):
     images, boxes = smooth_photographs()
     decoded = make_decoder(name, CPU, 2)(images, boxes, size)
     assert (decoded.float() - crops_by_pillow(images, boxes, size)).abs().mean(dim=(2, 3, 4)).max() < 1
+
+
+def test_pillows_threads_take_one_core_each_and_leave_other_threads_alone(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    decoder = make_decoder("pillow", CPU, 2)
+    decoder(*smooth_photographs(), 8)
+    assert decoder._pool.submit(torch.get_num_threads).result() == 1
+    with ThreadPoolExecutor(1) as later:
+        assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 3
 
 
 def test_a_gpu_decodes_with_torchcodec_unless_it_was_built_for_another_torch(monkeypatch, caplog):

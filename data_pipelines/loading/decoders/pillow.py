@@ -3,6 +3,7 @@
 import io
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from threading import Lock, Thread
 
 import numpy as np
 import torch
@@ -14,6 +15,16 @@ from torch import Tensor
 from winnow.data_pipelines.loading.decoders import DecoderName
 
 _STORED_FORMATS = ("JPEG", "PNG", "WEBP")
+_SETTING_THREADS = Lock()
+
+
+def _keep_to_one_thread() -> None:
+    """torch sets the count for the caller and for all threads to come, so another thread puts theirs back."""
+    with _SETTING_THREADS:
+        restore = Thread(target=torch.set_num_threads, args=(torch.get_num_threads(),))
+        torch.set_num_threads(1)
+        restore.start()
+        restore.join()
 
 
 class PillowDecoder:
@@ -21,7 +32,7 @@ class PillowDecoder:
 
     def __init__(self, device: torch.device, threads: int) -> None:
         self._device = device
-        self._pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+        self._pool = ThreadPoolExecutor(threads, initializer=_keep_to_one_thread)
 
     def __call__(
         self, images: Sequence[memoryview], boxes: NDArray[np.int32], size: int, bicubic: bool = False
