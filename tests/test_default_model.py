@@ -226,6 +226,15 @@ def test_nothing_that_an_earlier_run_learnt_is_held_out(shapes_folder, settings,
     assert (summary.held_out and summary.held_out.images) == images and summary.delivered_epoch == 1
 
 
+def test_what_is_left_unlearnt_is_held_out_only_if_it_has_the_usual_mix_of_classes():
+    train, alone = samples_of(np.arange(3000) % 4), np.arange(3000)
+    usual = held_out_rows(train, alone, 0.1)
+    assert not held_out_rows(train, alone, 0.1, learnt=train.label < 3).any()
+    assert not held_out_rows(train, alone, 0.1, learnt=train.label == 0).any()
+    assert np.array_equal(held_out_rows(train, alone, 0.1, learnt=(train.label < 3) & ~usual), usual)
+    assert np.array_equal(held_out_rows(train, alone, 0.1, learnt=alone < 1000), usual & (alone >= 1000))
+
+
 def test_more_images_and_other_labels_hold_out_nearly_the_same():
     train, alone = samples_of(np.arange(3000) % 3), np.arange(3000)
     first = held_out_rows(train[:2000], alone[:2000], 0.1)

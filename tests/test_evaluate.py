@@ -58,6 +58,18 @@ def test_a_source_with_splits_is_measured_on_its_test_split(colour_run, shapes_f
         evaluate(colour_run, shapes, split="val")
 
 
+def test_only_what_the_model_learnt_from_counts_as_trained_on(shapes_folder, tmp_path):
+    source, run, dropped = shapes_folder / "train", tmp_path / "run", tmp_path / "labels.csv"
+    dropped.write_text("key,label\nblue/0.jpg,\n")
+    summary = train(source, run, method="ce", labels=dropped, settings=TINY | {"epochs": 1})
+    shutil.rmtree(run / "dataset")
+    shrunk = pack(source, tmp_path / "shrunk", short_side=34).folder
+    assert evaluate(run, source).trained_on == 99 - summary.held_out.images < 99
+    # Other images have the same keys.
+    assert evaluate(run, shapes_folder / "test").trained_on == 0
+    assert evaluate(run, shrunk).trained_on == 99 - summary.held_out.images
+
+
 def test_a_run_reports_the_same_for_its_best_epoch(shapes_folder, photos, tmp_path):
     (photos / "blue/0.jpg").rename(photos / "red/0.jpg")
     data = pack(shapes_folder / "train", tmp_path / "packed", test=photos, val=shapes_folder / "test").folder

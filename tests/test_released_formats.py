@@ -72,6 +72,15 @@ def test_a_finished_run_predicts_what_it_did():
     assert [tuple(row) for row in winnow.predict("finished", "photos/test")] == expected
 
 
+def test_a_run_that_starts_from_a_finished_one_knows_what_that_learnt():
+    settings = {"epochs": 1, "data.held_out_share": 0.1, "metrics.port": None}
+    assert winnow.train(out="next", start_from="finished", method="ce", settings=settings).held_out is None
+    assert [winnow.evaluate(run, "packed", split="all").trained_on for run in ("finished", "next")] == [
+        96,
+        96,
+    ]
+
+
 def test_a_run_and_an_audit_report_compare_and_export():
     for run in ("finished", "audit"):
         assert "data:image/jpeg" in winnow.report(run).read_text()

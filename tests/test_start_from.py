@@ -11,10 +11,12 @@ from torch import nn
 import winnow
 from tests.tiny import TINY, flags, weights, with_weights
 from winnow import WinnowError
+from winnow.data_pipelines.index import Dataset
 from winnow.trainer.cli import main
 from winnow.trainer.models.earlier_model import EarlierModel
 from winnow.trainer.models.network import Network, create_model
 from winnow.trainer.runs.folder import RunFolder
+from winnow.trainer.runs.learnt import StoredImages, was_learnt
 from winnow.trainer.training import feature_pass
 from winnow.trainer.training.loop import Trainer
 
@@ -86,6 +88,45 @@ def test_a_new_class_is_fitted_before_training_and_images_already_learnt_are_nam
     summary = winnow.train(other_classes, tmp_path / "run", start_from=first, settings=settings)
     assert summary.val_accuracy == 1
     assert re.search(r"was trained on 1[5-9] of this run's val images", caplog.text)  # it held a tenth out
+
+
+def learnt_keys(run):
+    return pq.read_table(run / "learnt.parquet")["key"].to_pylist()
+
+
+@pytest.mark.parametrize("part", ["", "train"])
+def test_images_are_known_again_however_they_are_packed(first, shapes_folder, tmp_path, part, caplog):
+    shrunk = winnow.pack(shapes_folder / part, tmp_path / "shrunk", short_side=34).folder
+    settings = QUICK | {"epochs": 0, "data.val_share": 0.2}
+    winnow.train(shrunk, tmp_path / "run", start_from=first, settings=settings)
+    assert ("of this run's val images" in caplog.text) == (not part)
+    images = StoredImages.of(Dataset(shrunk), Dataset(shrunk).samples("train"))
+    learnt = images.keys.filter(was_learnt(RunFolder(first), images, cautious=True)).to_pylist()
+    assert sorted(key.removeprefix("train/") for key in learnt) == sorted(
+        key.removeprefix("train/") for key in learnt_keys(first)
+    )
+
+
+def test_a_run_remembers_what_its_ancestors_learnt(first, shapes_folder, tmp_path, caplog):
+    second, third, quick = tmp_path / "second", tmp_path / "third", QUICK | {"epochs": 0}
+    earlier = shutil.copytree(first, tmp_path / "earlier")
+    winnow.train(shapes_folder / "test", second, start_from=earlier, settings=quick)
+    shutil.rmtree(earlier)
+    shutil.rmtree(second / "dataset")
+    swapped = winnow.pack(shapes_folder / "test", tmp_path / "swapped", test=shapes_folder / "train").folder
+    winnow.train(swapped, third, start_from=second, settings=quick)
+    assert len(learnt_keys(first)) == 90 and "was trained on 90 of this run's test images" in caplog.text
+    assert sorted(learnt_keys(third)) == sorted(learnt_keys(second))
+
+
+def test_nothing_is_held_out_after_a_run_whose_images_are_unknown(first, shapes_folder, tmp_path):
+    earlier = shutil.copytree(first, tmp_path / "earlier")
+    (earlier / "learnt.parquet").write_text("damaged")
+    for run in (tmp_path / "second", tmp_path / "third"):
+        assert not winnow.train(
+            shapes_folder, run, start_from=earlier, settings=QUICK | {"epochs": 0}
+        ).held_out
+        earlier = run
 
 
 def test_a_second_network_starts_with_another_head(first):

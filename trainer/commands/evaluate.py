@@ -2,7 +2,6 @@
 
 import logging
 from collections import Counter
-from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, get_args
 
@@ -11,7 +10,9 @@ from torch import nn
 
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.index import Dataset, Split, is_packed
+from winnow.data_pipelines.loading.views import short_side_for
 from winnow.data_pipelines.packing.classes import meaning
+from winnow.data_pipelines.pixel_scale import PixelScale
 from winnow.data_pipelines.sources.base import (
     Entry,
     Hints,
@@ -29,6 +30,7 @@ from winnow.trainer.commands.predict.unlabelled import is_table
 from winnow.trainer.report.evaluation_page import render_evaluation
 from winnow.trainer.runs.evaluation import TOP_K, Evaluation, measure
 from winnow.trainer.runs.folder import RunFolder, RunInfo, write_json
+from winnow.trainer.runs.learnt import StoredImages, was_learnt
 from winnow.trainer.runs.own_files import refuse_changed, replacing
 
 log = logging.getLogger("winnow")
@@ -76,7 +78,8 @@ def evaluate(
         shown = inputs.read([ranking.entries[mistake.row] for mistake in result.mistakes], info)
     result.source = str(source) if is_location(source) else inputs.name
     result.split, result.left_out = measured, dict(ranking.left_out)
-    result.trained_on = _trained_on(ranking.digests, folder, info)
+    stored = StoredImages(keys, np.array(ranking.digests, np.uint64), *_packing(source, info))
+    result.trained_on = None if (learnt := was_learnt(folder, stored)) is None else int(learnt.sum())
     _describe(result)
     if files:
         pictures = [None if isinstance(image, str) else image.content for image in shown]
@@ -144,12 +147,12 @@ def _require_shared_class(inputs: Inputs, info: RunInfo) -> None:
         )
 
 
-def _trained_on(digests: list[int], run: RunFolder, info: RunInfo) -> int | None:
-    # A run that packed its own data takes the data along when it is moved.
-    for location in (run.packed_data, info.dataset):
-        with suppress(WinnowError):
-            return int(np.isin(np.array(digests, np.uint64), Dataset(location).samples("train").digest).sum())
-    return None
+def _packing(source: Data, info: RunInfo) -> tuple[int | None, PixelScale | None]:
+    """The short side and pixel scale at which the source's images were read."""
+    if is_location(source) and is_packed(source):
+        manifest = Dataset(source).manifest
+        return manifest.short_side, manifest.pixel_scale
+    return info.short_side or short_side_for(info.image_size, info.crop_share), info.pixel_scale
 
 
 def _describe(result: Evaluation) -> None:

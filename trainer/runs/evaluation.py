@@ -53,7 +53,7 @@ class Evaluation(BaseModel):
     top5_accuracy: float
     balanced_accuracy: float  # the mean of `per_class`
     known_class_accuracy: float  # without the images of classes that the model lacks
-    trained_on: int | None = None  # images that are in the run's training set; None if that is gone
+    trained_on: int | None = None  # images that the model learnt from; None if that is not known
     per_class: dict[str, float]  # the accuracy of each class that has images
     classes: list[ClassScore]  # the worst first
     confusions: list[Confusion]  # every pair that occurs, the commonest first

@@ -148,6 +148,7 @@ class RunFolder:
         self.labels = self.path / "labels.parquet"
         self.evaluation_labels = self.path / "evaluation_labels.parquet"
         self.duplicates = self.path / "duplicates.parquet"
+        self.learnt = self.path / "learnt.parquet"  # see learnt.py
         self.kept_features = self.path / "features"
         # The tensors `sample_id` and `features`, for a random sample of the training set.
         self.features = self.path / "features.safetensors"

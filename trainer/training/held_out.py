@@ -13,6 +13,7 @@ from winnow.trainer.runs.folder import HeldOut
 
 _SMALLEST_CLASS = 10
 _SIGNIFICANCE = 0.1
+_MAX_CLASS_SHIFT = 0.1  # total variation between two sets' shares of the classes
 
 
 def held_out_rows(
@@ -21,7 +22,8 @@ def held_out_rows(
     """Whole groups, in the order of their digests, so that other labels or more images change little.
 
     A small class needs all of its images, and no class gives up more than half. A group comes no further from
-    `share` than none at all. What the model has `learnt` in some other way can measure nothing.
+    `share` than none at all. What the model has `learnt` in some other way can measure nothing, and if
+    the rest has another mix of classes, as when only one class is new, nothing is held out.
     """
     labels, groups = train.label, np.unique(groups, return_inverse=True)[1]
     sizes, lengths = np.bincount(labels), np.bincount(groups)
@@ -39,7 +41,12 @@ def held_out_rows(
     order = order[~(groups_of(together[pairs] > spare[labels]) | (lengths > 2 * wanted))[order]]
     chosen = np.isin(groups, order[lengths[order].cumsum() - lengths[order] / 2 <= wanted])
     too_many = np.bincount(labels[chosen], minlength=len(sizes)) > spare
-    return chosen & ~groups_of(too_many[labels] | learnt)[groups]
+    chosen &= ~groups_of(too_many[labels])[groups]
+    unseen = chosen & ~groups_of(np.broadcast_to(learnt, len(train)))[groups]
+    if not unseen.any():
+        return unseen
+    usual, left = (np.bincount(labels[rows], minlength=len(sizes)) / rows.sum() for rows in (chosen, unseen))
+    return unseen & (np.abs(usual - left).sum() / 2 <= _MAX_CLASS_SHIFT)
 
 
 def is_clearly_better(first: NDArray[np.bool_], second: NDArray[np.bool_]) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from threading import Event
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -30,6 +31,7 @@ from winnow.trainer.recipes.inherited import with_inherited
 from winnow.trainer.recipes.loading import Request, flatten, with_settings
 from winnow.trainer.recipes.unused import warn_of_unused
 from winnow.trainer.runs.folder import RunFolder, Summary, write_json
+from winnow.trainer.runs.learnt import record_learnt
 from winnow.trainer.runs.lease import confirm_lease, lease
 from winnow.trainer.runtime.device import inference_batch_size, use_bf16, use_int8
 from winnow.trainer.runtime.ranks import Ranks
@@ -159,6 +161,9 @@ def run_job(
         else:
             confirm_lease(run.path)
             summary = write_findings(findings, run, data)
+            if findings.held_out_rows is not None:  # an audit learns nothing
+                learnt = np.delete(np.arange(len(data.train)), findings.held_out_rows.cpu().numpy())
+                record_learnt(run, dataset, data.train[learnt], inherits=bool(recipe.model.start_from))
             keep_settled(run, settled)
             write_report(run, summary)
             write_json(run.summary, summary)
@@ -195,7 +200,7 @@ def build_job(
     table = SampleTable(labels, len(data.classes), method_class(recipe.method).traits.columns, recipe.mixture)
     resumes = ranks.leader_decides(lambda: bool(Checkpoints(run.checkpoints, ranks).committed()), bool)
     own_model = None if module is None else OwnModel(module, len(data.classes), size)
-    earlier = None if resumes else earlier_model(recipe, data, ranks)
+    earlier = None if resumes else earlier_model(recipe, run, data, ranks)
     return Job(
         recipe, run, data, ranks, table, passes, pixels, int8, live, started, resumes, own_model, earlier
     )

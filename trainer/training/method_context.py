@@ -15,9 +15,9 @@ from winnow.data_pipelines.loading.views import DRAWS_PER_VIEW
 from winnow.data_pipelines.randomness import keyed_rng
 from winnow.trainer.config import resolved
 from winnow.trainer.methods.base import Context
+from winnow.trainer.runs.learnt import StoredImages, was_learnt
 from winnow.trainer.runtime.compiling import Compiler
 from winnow.trainer.training.compile_mode import compile_mode
-from winnow.trainer.training.earlier_run import was_learnt
 from winnow.trainer.training.groups import joined_groups
 from winnow.trainer.training.held_out import held_out_rows
 from winnow.trainer.training.job import Job
@@ -52,11 +52,11 @@ def _held_out(job: Job, by_probe: Judgement | None) -> NDArray[np.bool_]:
     groups = by_probe.held_together if by_probe else joined_groups(data.everything.digest, data.groups)
     learnt = np.isin(data.train.id, data.reviewed.id)  # a meta-learner trusts these
     if job.earlier:
-        earlier = was_learnt(job.earlier.run, data.train)
+        earlier = was_learnt(job.earlier.run, StoredImages.of(data.dataset, data.train), cautious=True)
         learnt |= True if earlier is None else earlier
     rows = held_out_rows(data.train, groups[: len(data.train)], share, learnt)
     if not rows.any() and job.ranks.is_leader and not job.resumes:
-        log.info("No image can be held out to measure the model. A val split would do that.")
+        log.info("No fair sample can be held out to measure the model. A val split would do that.")
     return rows
 
 

@@ -23,7 +23,7 @@ _HOW_DATA_IS_READ = {f"data.{name}" for name in (*SOURCE_OPTIONS, "labels")}
 def refuse_foreign_folder(run: RunFolder) -> None:
     outputs = (run.config, run.metrics, run.model, run.labels, run.report, run.summary, run.checkpoints)
     if not exists(run.info) and (
-        taken := [path.name for path in (*outputs, run.test_evaluation) if exists(path)]
+        taken := [path.name for path in (*outputs, run.test_evaluation, run.learnt) if exists(path)]
     ):
         raise WinnowError(
             f"{run.path} already holds {taken[0]}, and is not a run folder. Choose another --out."
