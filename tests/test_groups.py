@@ -30,6 +30,8 @@ from winnow.trainer.training.groups import joined_groups
 from winnow.trainer.training.hold_outs import lent_by_val, with_val_from_train
 from winnow.trainer.training.refit import refit
 
+ONE_EPOCH = {"epochs": 1, "data.workers": 1, "metrics.port": None}
+
 
 def features_of(truth, groups, group_spread):
     rng = np.random.default_rng(0)
@@ -183,6 +185,32 @@ def test_a_packed_data_set_remembers_its_groups(layout, images, tmp_path):
     assert len(data.splits["val"]) == 20
     assert not data.shares_a_group("val").any()
     assert len(set(load_data(dataset, load_recipe(None, {"data.group_column": ""})).groups)) == 122
+
+
+@pytest.fixture(scope="module")
+def grouped_run(shapes_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grouped")
+    table = as_table(sorted(shapes_folder.rglob("*.jpg")), folder)
+    winnow.train(table, folder / "run", method="ce", group_column="patient_id", settings=TINY | {"epochs": 1})
+    return folder / "run"
+
+
+def as_packed(images, folder):
+    return winnow.pack(as_table(images, folder), folder / "packed", label_column="colour").folder
+
+
+@pytest.mark.parametrize("layout", [as_table, as_class_folders, as_shards, as_packed])
+def test_a_run_on_new_data_takes_the_earlier_runs_group_column(grouped_run, layout, images, tmp_path):
+    source, run = layout(images, tmp_path), RunFolder(tmp_path / "run")
+    for _ in ("trained", "resumed"):
+        run.summary.unlink(missing_ok=True)
+        summary = winnow.train(source, run.path, start_from=grouped_run, method="ce", settings=ONE_EPOCH)
+        assert summary.shared_groups == {"test": 18}
+
+
+def test_new_data_without_that_column_is_warned_of(grouped_run, shapes_folder, tmp_path, caplog):
+    summary = winnow.train(shapes_folder, tmp_path, start_from=grouped_run, method="ce", settings=ONE_EPOCH)
+    assert not summary.shared_groups and "kept the groups of 'patient_id' together" in caplog.text
 
 
 def test_blank_cells_are_no_group_and_each_table_may_spell_the_column_its_own_way():

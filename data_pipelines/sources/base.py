@@ -69,17 +69,22 @@ class Spool:
         return sum(map(len, self.tables[:-1]))
 
 
-class _NoSpool(Spool):
+class ColumnSpool(Spool):
     """For a look at a source that packs nothing. An image's digest stands in for its offset."""
+
+    def __init__(self) -> None:
+        super().__init__(Path(os.devnull))
 
     def keep(self, content: bytes) -> tuple[str, int, int]:
         return os.devnull, xxh3_64_intdigest(content), len(content)
 
+
+class _NoSpool(ColumnSpool):
     def keep_columns(self, table: pa.Table) -> int:
         return 0
 
 
-NO_SPOOL = _NoSpool(Path(os.devnull))
+NO_SPOOL = _NoSpool()
 
 
 @dataclass(frozen=True)

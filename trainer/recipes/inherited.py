@@ -1,15 +1,22 @@
 """The settings that a run takes from the one that it starts from (`--from`)."""
 
+import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from winnow.data_pipelines.errors import WinnowError
-from winnow.data_pipelines.index import is_packed
+from winnow.data_pipelines.index import Dataset, is_packed
 from winnow.data_pipelines.sources import shards
+from winnow.data_pipelines.sources.base import Hints
+from winnow.data_pipelines.sources.detect import images_folder, open_source
+from winnow.data_pipelines.sources.groups import columns_of, has_groups
 from winnow.data_pipelines.storage import exists, locate
-from winnow.trainer.config import OWN_MODEL, SOURCE_OPTIONS, Recipe, is_operational
+from winnow.trainer.config import OWN_MODEL, SOURCE_OPTIONS, DataSettings, Recipe, is_operational
 from winnow.trainer.recipes.loading import Request, as_it_was_run, flatten, with_settings
 from winnow.trainer.runs.folder import RESTORE, RunFolder, reading
+
+log = logging.getLogger("winnow")
 
 _OF_THE_MODEL = (
     *("model.name", "model.pretrained", "model.weights"),
@@ -53,7 +60,37 @@ def _to_begin(request: Request, earlier: RunFolder) -> dict[str, Any]:
     settings = {key: values[key] for key in _inherited_keys(request, before) if key not in request.given}
     if not _names_data(request):
         settings["data.path"] = _data_of(earlier, str(before.data.path))
+    if "data.group_column" not in {*settings, *request.given}:
+        settings["data.group_column"] = _group_column(request, earlier)
     return settings | {"model.start_from": str(earlier.path)}
+
+
+def source_hints(data: DataSettings) -> Hints:
+    images = images_folder(data.images)
+    return Hints(data.label_column, None, data.split_column, images, data.labels_from, data.group_column)
+
+
+def _group_column(request: Request, earlier: RunFolder) -> str | None:
+    """The earlier run's, if the new source has it and was not packed with another."""
+    data, column = request.recipe.data, earlier.read_info().group_column
+    if data.group_column is not None or not column:
+        return data.group_column
+    if request.held_data is None and is_packed(str(data.path)):
+        dataset = Dataset(str(data.path))
+        if dataset.manifest.group_column:
+            return None
+        tables = [dataset.columns()]
+    else:
+        source = data.path if request.held_data is None else request.held_data
+        tables = columns_of(open_source(source, replace(source_hints(data), group=column)))
+    if has_groups(tables, column):
+        return column
+    log.warning(
+        "%s kept the groups of '%s' together, but the new data has none under that name. "
+        "If another column has them, name it with --group-column.",
+        *(earlier.path, column),
+    )
+    return None
 
 
 def _to_resume(request: Request, earlier: RunFolder, run: RunFolder) -> dict[str, Any]:

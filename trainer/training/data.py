@@ -27,13 +27,13 @@ from winnow.data_pipelines.loading.views import short_side_for
 from winnow.data_pipelines.packing.copying import copy_dataset
 from winnow.data_pipelines.packing.pack import pack
 from winnow.data_pipelines.packing.sameness import SourceChanged
-from winnow.data_pipelines.sources.base import Hints
-from winnow.data_pipelines.sources.detect import Data, images_folder, open_source
+from winnow.data_pipelines.sources.detect import Data, open_source
 from winnow.data_pipelines.sources.folders import holds_images_at_any_depth
 from winnow.data_pipelines.sources.table import read_labels
 from winnow.data_pipelines.storage import exists, is_local, locate
 from winnow.trainer.config import SOURCE_OPTIONS, USUAL_CROP_SHARE, DataSettings, Recipe
 from winnow.trainer.methods import trusted_per_class
+from winnow.trainer.recipes.inherited import source_hints
 from winnow.trainer.runs.folder import RunFolder
 from winnow.trainer.training.earlier_review import settled_ids
 from winnow.trainer.training.groups import sample_groups
@@ -117,9 +117,7 @@ def check_inputs(recipe: Recipe, run: RunFolder) -> None:
     if _is_in_earlier_run(recipe) and is_packed(run.packed_data):
         source = str(run.packed_data)
     if not is_packed(source):
-        images, group = images_folder(settings.images), settings.group_column
-        hints = Hints(settings.label_column, None, settings.split_column, images, settings.labels_from, group)
-        open_source(source, hints)
+        open_source(source, source_hints(settings))
     elif settings.group_column:
         sample_groups(Dataset(source), settings.group_column)
     if settings.labels:
