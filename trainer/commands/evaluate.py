@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Literal, get_args
 
 import numpy as np
+import pyarrow as pa
 from torch import nn
 
 from winnow.data_pipelines.errors import WinnowError
@@ -78,7 +79,8 @@ def evaluate(
         shown = inputs.read([ranking.entries[mistake.row] for mistake in result.mistakes], info)
     result.source = str(source) if is_location(source) else inputs.name
     result.split, result.left_out = measured, dict(ranking.left_out)
-    stored = StoredImages(keys, np.array(ranking.digests, np.uint64), *_packing(source, info))
+    digests = np.array(ranking.digests, np.uint64)
+    stored = StoredImages(pa.chunked_array([keys], pa.large_string()), digests, *_packing(source, info))
     result.trained_on = None if (learnt := was_learnt(folder, stored)) is None else int(learnt.sum())
     _describe(result)
     if files:

@@ -1,6 +1,5 @@
 """The images that a run's model was trained on, in that run or in any that it started from."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -22,7 +21,7 @@ from winnow.trainer.runs.label_table import LabelTable
 class StoredImages:
     """Their digests are of the bytes that `short_side` and `pixel_scale` gave."""
 
-    keys: pa.ChunkedArray | Sequence[str]
+    keys: pa.ChunkedArray
     digests: NDArray[np.uint64]
     short_side: int | None
     pixel_scale: PixelScale | None
@@ -46,7 +45,7 @@ def was_learnt(run: RunFolder, images: StoredImages, cautious: bool = False) -> 
     is_rescaled = pc.not_equal(learnt["pixel_scale"], _as_text(images.pixel_scale)).to_numpy()
     found = np.isin(images.digests, learnt["digest"].to_numpy())
     if len(changed := learnt["key"].filter(is_resized | is_rescaled)):
-        keys = pa.array(images.keys, pa.large_string())
+        keys = images.keys
         if cautious:
             keys, changed = (pc.replace_substring_regex(each, "^.*/", "") for each in (keys, changed))
         found |= np.asarray(pc.is_in(keys, changed))
