@@ -1,7 +1,7 @@
 """Groups of near copies: resized, re-encoded, recoloured or slightly cropped.
 
 Features propose pairs, but cannot settle them: two photographs of one shelf are often nearer than a
-photograph and its crop. So each pair's grey thumbnails are aligned, and compared by their detail.
+photograph and its crop. So each pair's thumbnails are aligned, and compared by their detail and colours.
 """
 
 import numpy as np
@@ -15,10 +15,9 @@ from torch import Tensor
 from winnow.data_pipelines.randomness import keyed_rng
 from winnow.trainer.audit.features import Features, read_rows
 from winnow.trainer.audit.neighbours import NEIGHBOURS, Neighbours, nearest_neighbours
+from winnow.trainer.audit.thumbnails import THUMBNAIL_SIDE, colours_of, grey_of
 from winnow.trainer.runtime.ranks import Ranks
 from winnow.trainer.telemetry.console import shown
-
-THUMBNAIL_SIDE = 32
 
 _MOST_RESIDUAL = 0.06  # one minus the correlation of two aligned thumbnails' detail
 # A second shot of a scene may align nearly as well as a crop does, but never has exactly the same framing.
@@ -26,16 +25,11 @@ _SAME_FRAMING, _STRICTER_IF_REFRAMED = 0.015, 3.5
 _ROUGH_CORRELATION = 0.6  # of two 8 x 8 thumbnails before alignment; most pairs end here
 _NEARER = 0.25  # a copy is at most this share as far away as an image's tenth neighbour usually is
 _FEATURE_DISTANCES, _LEAST_RESIDUAL_SHARE = (0.02, 0.07), 0.005  # of those between two random images
+_LIGHTER, _MORE_SATURATED = 1.5, 2.5  # the factors that may lie between two copies' pixels
+_OTHER_COLOUR, _SAME_LIGHTNESS = 20, 6  # differences, in levels of 255
+_MOST_OF_OTHER_COLOUR = 0.04  # a share of the pixels
 _PAIRS_AT_ONCE = 2048
 _ALIGNMENT_SIDES = (8, 8, 16, 16, 16, 32, 32)  # one Gauss-Newton step at each
-
-
-def thumbnails_of(images: Tensor) -> Tensor:
-    """uint8 [images, side, side], from pixels of 0 to 255."""
-    grey = (
-        images.float() * images.new_tensor([0.299, 0.587, 0.114], dtype=torch.float32)[:, None, None]
-    ).sum(1, True)
-    return F.interpolate(grey, THUMBNAIL_SIDE, mode="bilinear", antialias=True)[:, 0].round().byte()
 
 
 def copy_groups(
@@ -86,11 +80,11 @@ def _yardsticks(neighbours: Neighbours, rows: Tensor) -> tuple[Tensor, Tensor, T
 
 def _by_pixels(neighbours: Neighbours, rows: Tensor, thumbnails: NDArray[np.uint8], ranks: Ranks) -> Tensor:
     def read(rows: Tensor) -> Tensor:
-        return torch.from_numpy(thumbnails[rows.cpu().numpy()]).to(ranks.device).float()[:, None]
+        return torch.from_numpy(thumbnails[rows.cpu().numpy()]).to(ranks.device)
 
     # Where different images look alike, as scans or digits do, a copy must be closer still.
-    some, *others = map(read, _yardsticks(neighbours, rows))
-    near, far = (float(_residuals(some, other).median()) for other in others)
+    some, *others = (grey_of(read(part)) for part in _yardsticks(neighbours, rows))
+    near, far = (float(_residuals(some, other, _alignment(some, other)).median()) for other in others)
     limit = min(max(_NEARER**2 * near, _LEAST_RESIDUAL_SHARE * far), _MOST_RESIDUAL)
 
     pairs = _pairs(neighbours, neighbours.cosines > 0)
@@ -98,10 +92,32 @@ def _by_pixels(neighbours: Neighbours, rows: Tensor, thumbnails: NDArray[np.uint
     parts = torch.arange(pairs.shape[1], device=ranks.device).split(_PAIRS_AT_ONCE)
     for part in shown(parts[ranks.rank :: ranks.world_size], "comparing copies", ranks.is_leader):
         first, second = map(read, pairs[:, part])
-        alike = _correlations(F.avg_pool2d(first, 4), F.avg_pool2d(second, 4)) > _ROUGH_CORRELATION
+        alike = (
+            _correlations(*(F.avg_pool2d(grey_of(each), 4) for each in (first, second))) > _ROUGH_CORRELATION
+        )
         if alike.any():
-            are_copies[part[alike]] = _residuals(first[alike], second[alike]) < limit
+            are_copies[part[alike]] = _match(first[alike], second[alike], limit)
     return pairs[:, ranks.merge(are_copies)]
+
+
+def _match(first: Tensor, second: Tensor, limit: float) -> Tensor:
+    greys = grey_of(first), grey_of(second)
+    warp = _alignment(*greys)
+    moved, inside = _warped(colours_of(first), warp)
+    changed = (_differ_in_colour(moved, colours_of(second)) & inside[:, 0]).float().mean(dim=(1, 2))
+    return (_residuals(*greys, warp) < limit) & (changed <= _MOST_OF_OTHER_COLOUR)
+
+
+def _differ_in_colour(first: Tensor, second: Tensor) -> Tensor:
+    """For each pixel, whether it differs by more than a change of brightness or saturation explains."""
+    both = torch.stack([first, second])
+    (darker, lighter), (duller, stronger) = (
+        values.aminmax(dim=0) for values in (both[:, :, 0], both[:, :, 1:].square().sum(dim=2).sqrt())
+    )
+    hue = (2 * (duller * stronger - (first * second)[:, 1:].sum(dim=1))).relu().sqrt()  # as CIE's delta H
+    # A copy in greyscale has lost all of its saturation, but none of its lightness.
+    saturation = (stronger - _MORE_SATURATED * duller) * (lighter - darker > _SAME_LIGHTNESS)
+    return torch.stack([hue, saturation, lighter - _LIGHTER * darker]).amax(dim=0) > _OTHER_COLOUR
 
 
 def _pairs(neighbours: Neighbours, chosen: Tensor) -> Tensor:
@@ -111,8 +127,8 @@ def _pairs(neighbours: Neighbours, chosen: Tensor) -> Tensor:
     return torch.stack([codes // count, codes % count])
 
 
-def _residuals(first: Tensor, second: Tensor) -> Tensor:
-    """After zooming and shifting `first` onto `second`, by Lucas and Kanade's method."""
+def _alignment(first: Tensor, second: Tensor) -> Tensor:
+    """The zoom and shift that take `first` onto `second`, by Lucas and Kanade's method."""
     warp = first.new_zeros(len(first), 3)  # the change of scale, and the shifts across and down
     for side in _ALIGNMENT_SIDES:
         moving, fixed = (F.avg_pool2d(images, THUMBNAIL_SIDE // side) for images in (first, second))
@@ -124,6 +140,10 @@ def _residuals(first: Tensor, second: Tensor) -> Tensor:
         slopes, errors = slopes.flatten(2), ((fixed - moved) * inside).flatten(2)
         normal = slopes @ slopes.mT + 1e-3 * torch.eye(3, device=first.device)
         warp = (warp + torch.linalg.solve(normal, slopes @ errors.mT)[..., 0]).clamp(-0.25, 0.25)
+    return warp
+
+
+def _residuals(first: Tensor, second: Tensor, warp: Tensor) -> Tensor:
     moved, inside = _warped(first, warp)
     residuals = 1 - _correlations(_detail(moved, inside), _detail(second, inside))
     return torch.where(warp.abs().amax(dim=1) < _SAME_FRAMING, residuals, _STRICTER_IF_REFRAMED * residuals)

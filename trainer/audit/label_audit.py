@@ -17,6 +17,7 @@ from winnow.trainer.audit.noise_model import NoiseModel
 from winnow.trainer.audit.probe import Probe, kernel_features
 from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.audit.trained_evidence import evidence_of
+from winnow.trainer.audit.variants import named_by_a_member, without_variants
 from winnow.trainer.audit.verdicts import SUSPECT_BELOW, Posterior
 from winnow.trainer.runtime.ranks import Ranks
 from winnow.trainer.samples.table import SampleTable
@@ -59,7 +60,9 @@ def audit_features(
     """Every rank takes part, and gets the same answer. Each round learns the last one's posterior."""
     rows, labels = torch.arange(len(features), device=ranks.device), samples.labels
     teaching = (samples.sets == TRAINING) & (labels >= 0)
-    groups = _named_by_a_member(samples.groups, teaching)
+    groups = named_by_a_member(
+        without_variants(features, samples.groups, labels, teaching, count, ranks), teaching
+    )
     shares, fitted = _shares(groups, teaching), teaching & (groups == rows)
     if fitted.sum() < 2:
         classes = (labels.clamp(min=0)[:, None] + torch.arange(min(count, 5), device=labels.device)) % count
@@ -193,15 +196,6 @@ def _unjudged(classes: Tensor, labels: Tensor) -> Posterior:
     columns = classes.shape[1] + 2
     probabilities = F.one_hot(torch.where(labels >= 0, GIVEN, columns + REST), columns).float()
     return Posterior(classes, probabilities, torch.full_like(probabilities[:, 0], torch.nan))
-
-
-def _named_by_a_member(groups: Tensor, preferred: Tensor) -> Tensor:
-    """For each row, the first preferred row of its group, or else the group's first row."""
-    keys = torch.arange(len(groups), device=groups.device) + len(groups) * ~preferred
-    firsts = keys.new_zeros(int(groups.max()) + 1).scatter_reduce_(
-        0, groups, keys, "amin", include_self=False
-    )
-    return firsts[groups] % len(groups)
 
 
 def _shares(groups: Tensor, members: Tensor) -> Tensor:

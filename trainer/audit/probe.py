@@ -12,7 +12,7 @@ from torch import Tensor
 
 from winnow.data_pipelines.randomness import keyed_rng
 from winnow.trainer.audit.constants import DEFAULTS, Constants
-from winnow.trainer.audit.evidence import CANDIDATES, GIVEN
+from winnow.trainer.audit.evidence import CANDIDATES
 from winnow.trainer.audit.features import Features, own_chunks, read_rows
 from winnow.trainer.audit.folds import FoldedRidge
 from winnow.trainer.audit.products import dot_products
@@ -111,12 +111,19 @@ class Probe:
 def agrees_with_probe(features: Features, labels: Tensor, count: int, ranks: Ranks) -> Tensor:
     """Whether each label is the best class by a probe on all the other labels."""
     rows = torch.arange(len(labels), device=labels.device)
-    given = SoftLabels(labels[:, None], torch.ones(len(labels), 1, device=labels.device))
-    lifted, basis = kernel_features(features, rows, rows, ranks, DEFAULTS)
+    return best_classes(features, rows, labels, rows >= 0, count, ranks) == labels
+
+
+def best_classes(
+    features: Features, rows: Tensor, labels: Tensor, fitted: Tensor, count: int, ranks: Ranks
+) -> Tensor:
+    """For each of `rows`, by a probe on the others that are `fitted`. `labels` too has one for each."""
+    given = SoftLabels(labels.clamp(min=0)[:, None], fitted[:, None].float())
+    lifted, basis = kernel_features(features, rows, rows[fitted], ranks, DEFAULTS)
     with lifted:
-        probe = Probe(lifted, basis, rows, rows >= 0, ranks, DEFAULTS)
-        scores = probe.scores(given, labels, count, corrected=False)[1]
-    return scores[:, CANDIDATES].argmax(dim=1) == GIVEN
+        probe = Probe(lifted, basis, torch.arange(len(rows), device=rows.device), fitted, ranks, DEFAULTS)
+        classes, scores = probe.scores(given, labels, count, corrected=False)
+    return classes.gather(1, scores[:, CANDIDATES].argmax(dim=1, keepdim=True))[:, 0]
 
 
 def _candidates(scores: Tensor, labels: Tensor, width: int) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ import torch
 
 from winnow.data_pipelines.randomness import keyed_rng
 from winnow.trainer.audit.probe import agrees_with_probe
+from winnow.trainer.audit.thumbnails import THUMBNAIL_SIDE
 from winnow.trainer.models.pixels import PIXELS, PIXELS_SIZE
 from winnow.trainer.recipes.derived import BACKBONE
 from winnow.trainer.training.feature_pass import image_features
@@ -49,7 +50,7 @@ def reconsidered(job: Job) -> dict[str, Any]:
         agrees_with_probe(features.reshape(len(rows), -1).astype(np.float16), labels, count, ranks)
         .cpu()
         .numpy()
-        for features in (found.thumbnails[rows], found.features[rows])
+        for features in (found.thumbnails[rows, :THUMBNAIL_SIDE], found.features[rows])
     )
     if not ranks.leader_decides(lambda: is_clearly_better(by_pixels, by_backbone), bool):
         return {}

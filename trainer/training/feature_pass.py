@@ -18,7 +18,7 @@ from winnow.data_pipelines.loading.order import sequential_plan
 from winnow.data_pipelines.loading.views import Framing
 from winnow.data_pipelines.randomness import keyed_seed
 from winnow.data_pipelines.storage import exists, list_names, locate, read_file
-from winnow.trainer.audit.copies import thumbnails_of
+from winnow.trainer.audit.thumbnails import thumbnails_of
 from winnow.trainer.config import resolved
 from winnow.trainer.models.int8 import with_int8
 from winnow.trainer.models.network import build_network

@@ -14,11 +14,12 @@ from upath import UPath
 from xxhash import xxh3_64_hexdigest
 
 from winnow.data_pipelines.storage import is_local, list_names, read_file, remove_file, write_file
-from winnow.trainer.audit.copies import THUMBNAIL_SIDE
+from winnow.trainer.audit.thumbnails import THUMBNAIL_SHAPE
 from winnow.trainer.models.feature_file import CHUNK_ROWS, temporary_array
 from winnow.trainer.runs.folder import RunFolder
 
 _PART_NAME = re.compile(r"([0-9a-f]{16})-([0-9a-f]{16})\.safetensors")
+_LAYOUT = 1  # seeds the hash of the content, so that a part of another layout is not read
 
 
 class Part(NamedTuple):
@@ -36,7 +37,7 @@ class ImageFeatures:
         self._first_copy = self._first_rows[places]
         self.present = np.zeros(len(digests), dtype=np.bool_)
         self.features = np.zeros((len(digests), 0), dtype=np.float16)  # the first part gives the width
-        self.thumbnails = temporary_array((len(digests), THUMBNAIL_SIDE, THUMBNAIL_SIDE), np.uint8)
+        self.thumbnails = temporary_array((len(digests), *THUMBNAIL_SHAPE), np.uint8)
 
     @property
     def missing_rows(self) -> NDArray[np.int64]:
@@ -97,7 +98,7 @@ def read_part(path: UPath, wanted: ImageFeatures) -> bytes:
         content = read_file(path)
     except (FileNotFoundError, PermissionError, safetensors.SafetensorError):
         return b""
-    return content if path.name.endswith(f"-{xxh3_64_hexdigest(content)}.safetensors") else b""
+    return content if path.name.endswith(f"-{xxh3_64_hexdigest(content, _LAYOUT)}.safetensors") else b""
 
 
 def parse_part(content: bytes) -> Part:
@@ -107,7 +108,9 @@ def parse_part(content: bytes) -> Part:
 def write_part(run: RunFolder, backbone: str, part: Part) -> None:
     if len(part.digests):
         content = safetensors.numpy.save(part._asdict())
-        write_file(run.kept_features / f"{backbone}-{xxh3_64_hexdigest(content)}.safetensors", content)
+        write_file(
+            run.kept_features / f"{backbone}-{xxh3_64_hexdigest(content, _LAYOUT)}.safetensors", content
+        )
 
 
 def remove_other_parts(run: RunFolder, backbone: str) -> None:
