@@ -54,7 +54,7 @@ def grocery_with_trusted_split(bench: Bench, short_side: int) -> Path:
         for images in sorted((folder / split).iterdir())
         for number, image in enumerate(sorted(images.iterdir()))
     ]
-    table = _write_table(bench, "grocery81-trusted", ("path", "label", "split"), rows)
+    table = write_table(bench, "grocery81-trusted", ("path", "label", "split"), rows)
     return bench.winnow("pack", table, f"--short-side={short_side}", reads=[folder]).path
 
 
@@ -86,7 +86,7 @@ def _pack_cifar(bench: Bench, column: str, train: Sequence[dict[str, str]], test
     rows = [(folder / row["path"], row[column], row["clean"], "train") for row in train]
     # test.csv is sorted by class.
     rows += [(folder / row["path"], row["label"], row["label"], "test") for row in test[::test_step]]
-    table = _write_table(bench, f"cifar10n-{column}", ("path", "label", "truth", "split"), rows)
+    table = write_table(bench, f"cifar10n-{column}", ("path", "label", "truth", "split"), rows)
     return bench.winnow("pack", table, "--truth-column=truth", reads=[folder]).path
 
 
@@ -116,7 +116,7 @@ def audit(
     settings: Settings | None = None,
 ) -> Result:
     """`winnow pack`, then `winnow audit`. It reuses the features of the images that it shares with `like`."""
-    table = _write_table(bench, name, Labelled._fields, rows)
+    table = write_table(bench, name, Labelled._fields, rows)
     images = sorted({row.path.parent for row in rows})
     # A path under test/ would otherwise put its image in that split.
     no_splits = ["--split-column="] if any(folder.parent.name == "test" for folder in images) else []
@@ -167,7 +167,7 @@ def link_splits_together(out: Path, folder: Path, count: int, classes: int) -> N
         (out / image.parent.name / f"{number}{image.suffix}").symlink_to(image)
 
 
-def _write_table(bench: Bench, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> Path:
+def write_table(bench: Bench, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> Path:
     table = bench.work / "tables" / f"{name}.csv"
     table.parent.mkdir(parents=True, exist_ok=True)
     with table.open("w", newline="") as file:

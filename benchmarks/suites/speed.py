@@ -4,12 +4,13 @@ import json
 import os
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import datasets, generated, reading
 from benchmarks.baselines import faster_precision, model_flags, printed, run_stock
-from benchmarks.bench import Bench
+from benchmarks.bench import TINY_MODEL, Bench
 from benchmarks.machine import ON_GPU
 from benchmarks.processes import Finished, run_python, run_winnow, set_flags
 from benchmarks.tables import Table, median_and_range
@@ -108,6 +109,41 @@ def inference(bench: Bench) -> Table:
     return Table(header, rows, f"Predicting uses {predicting}, and auditing {auditing}.")
 
 
+def commands(bench: Bench) -> Table:
+    rows = datasets.photograph_rows(bench, "food10")
+    sources = bench.size([rows[::12], rows], [rows])
+    columns = [_command_seconds(bench, source) for source in sources]
+    return Table(
+        ["Command", *(f"Seconds for {len(source):,} photographs" for source in sources)],
+        [[name, *(f"{column[name]:.1f}" for column in columns)] for name in columns[0]],
+    )
+
+
+def _command_seconds(bench: Bench, rows: Sequence[datasets.Labelled]) -> dict[str, float]:
+    grouped = [(row.path, row.label, number // 3) for number, row in enumerate(rows)]
+    table = datasets.write_table(bench, "commands", ("path", "label", "batch"), grouped)
+    data = ["--data", table, *set_flags(bench.size({}, TINY_MODEL) | {"metrics.port": None})]
+    with bench.scratch() as scratch:
+        # A run reuses the features of those in its folder.
+        audits, run = scratch / "audits", scratch / "runs" / "first"
+        lines: dict[str, list[object]] = {
+            "`audit`": ["audit", *data, "--out", audits / "first"],
+            "`audit` again": ["audit", *data, "--out", audits / "again"],
+            "The same with `--group-column`": [
+                "audit",
+                *data,
+                "--group-column=batch",
+                "--out",
+                audits / "by",
+            ],
+            "`train`": ["train", *data, "--out", run],
+            "`train --from`": ["train", "--from", run, "--set=metrics.port=null", "--out", scratch / "more"],
+            "`predict`": ["predict", run, table, "--out", scratch / "predictions.csv"],
+            "`evaluate`": ["evaluate", run, table, "--out", scratch / "evaluation"],
+        }
+        return {name: run_winnow(*line).seconds for name, line in lines.items()}
+
+
 def pack(bench: Bench) -> Table:
     large = generated.class_folders(bench, bench.size(3000, 50), generated.CAMERA_SIZES)
     sources = {f"generated, up to {max(map(max, generated.CAMERA_SIZES)):,} px": large}
@@ -166,4 +202,11 @@ def start_up(bench: Bench) -> Table:
     return Table(["Command", "Seconds"], rows)
 
 
-TABLES = {"training": training, "inference": inference, "pack": pack, "reader": reader, "start-up": start_up}
+TABLES = {
+    "training": training,
+    "inference": inference,
+    "commands": commands,
+    "pack": pack,
+    "reader": reader,
+    "start-up": start_up,
+}
