@@ -317,6 +317,19 @@ def test_trainings_own_evidence_cannot_judge_labels_that_it_has_memorised(has_me
     assert judge(audit.posterior, labels.numpy()).suggested.tolist() == logits.argmax(dim=1).tolist()
 
 
+@pytest.mark.parametrize("forgotten", [1, 10])
+def test_a_few_doubts_do_not_show_that_training_can_judge(forgotten):
+    truth, rows = torch.arange(3000) % 10, torch.arange(3000)
+    labels = (truth + (rows % 13 < 5)) % 10
+    learnt = torch.where(rows < 13 * forgotten, torch.where(rows % 13 == 0, truth, labels), labels)
+    noise = 0.7 * torch.randn(3000, 10, generator=torch.Generator().manual_seed(0))
+    table = SampleTable(labels, 10)
+    table.record(rows, rows >= 0, 6 * torch.eye(10)[learnt] + noise)
+    table.settle(ONE_RANK)
+    audit = audit_table(table, False, ONE_RANK)
+    assert judge(audit.posterior, labels.numpy()).verdict.any() and not audit.can_judge
+
+
 def test_trainings_lean_towards_the_given_labels_is_taken_out():
     truth = torch.arange(900) % 6
     labels = (truth + (torch.arange(900) % 5 < 2) * (1 + torch.arange(900) % 4)) % 6

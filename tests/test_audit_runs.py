@@ -14,6 +14,7 @@ from winnow import WinnowError, audit, pack, predict, train
 from winnow.trainer.runs.folder import RunFolder
 from winnow.trainer.runtime.stopping import Stopped
 from winnow.trainer.telemetry import console
+from winnow.trainer.telemetry.findings import describe_result
 from winnow.trainer.training import feature_pass
 from winnow.trainer.training.refit import refit
 
@@ -190,6 +191,7 @@ def test_a_run_shows_one_noise_estimate(method, has_probe, shapes, tmp_path):
     assert summary.evidence == ("probe" if has_probe else "training")
     for rate in rates if has_probe else rates[-1:]:
         assert rate == pytest.approx(summary.estimated_noise_rate, abs=1e-6)
+    assert ("lower bound" in describe_result(summary.model_copy(update={"can_judge": True}))) != has_probe
     if has_probe:
         assert audit(shapes, tmp_path / "audit", settings=settings).detection == summary.detection
 

@@ -26,6 +26,7 @@ from winnow.trainer.telemetry.console import shown
 TRAINING, NOT_JUDGED = 0, -1
 
 _ROUNDS, _ROUNDS_IF_LARGE, _LARGE = 5, 3, 50_000  # the last rounds help only classes with few images
+_FEWEST_DOUBTS, _LEAST_DOUBTED_SHARE = 3, 0.01
 # The probe cannot learn how another set's images differ, so its own confusions there would pass for pairs.
 _WHOLE_CLASSES_ONLY = {"pair_share": 0.9, "label_share": math.inf}
 
@@ -123,8 +124,10 @@ def audit_evidence(evidence: Evidence, samples: Samples, count: int, ranks: Rank
     judge = _Judge(samples, samples.groups, count, ranks, DEFAULTS)
     posterior, can_tell = judge.posterior(evidence)
     # A model that has memorised every label agrees with them all, as it would on clean data.
+    # A few doubts are no proof that it has not.
     doubts = posterior.probabilities[samples.labels >= 0, GIVEN] < SUSPECT_BELOW
-    return Audit(judge.with_other_sets(posterior, evidence), can_tell and bool(doubts.any()))
+    has_doubts = int(doubts.sum()) >= max(_FEWEST_DOUBTS, _LEAST_DOUBTED_SHARE * len(doubts))
+    return Audit(judge.with_other_sets(posterior, evidence), can_tell and has_doubts)
 
 
 class _Judge:

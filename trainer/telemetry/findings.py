@@ -45,11 +45,13 @@ def _labels(summary: Summary) -> Iterator[str]:
             f"({wrong:,} mislabeled, {outside:,} of no class). "
             f"Estimated noise rate: {summary.estimated_noise_rate:.1%}."
         )
+        if summary.evidence == "training":
+            yield "Take that as a lower bound: the model hides any wrong labels that it has memorised."
     elif summary.evidence == "probe":
         yield "Cannot tell which labels are wrong: the features predict them no better than chance."
     else:
         yield (
-            "Cannot tell which labels are wrong: the model has learnt either all of them or none. "
+            "Cannot tell which labels are wrong: the model has learnt either nearly all of them or none. "
             "A probe on a pretrained backbone that suits these images can: see `winnow audit`."
         )
     if (found := summary.detection) and found.wrong:
