@@ -6,11 +6,13 @@ import shutil
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 from PIL import Image, ImageEnhance
 
 from tests.test_faults import damage
 from tests.tiny import TINY, with_weights
 from winnow import WinnowError, audit, pack, predict, train
+from winnow.trainer.audit import label_audit
 from winnow.trainer.runs.folder import RunFolder
 from winnow.trainer.runtime.stopping import Stopped
 from winnow.trainer.telemetry import console
@@ -211,3 +213,10 @@ def test_a_size_that_the_model_cannot_take_is_refused_and_leaves_the_folder_free
     with pytest.raises(WinnowError, match="cannot take images of"):
         audit(shapes, tmp_path, settings=TINY | settings)
     assert audit(shapes, tmp_path, settings=TINY).samples == 100
+
+
+def test_the_fitted_head_learns_both_names_of_classes_that_look_like_one(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(label_audit, "same_classes", lambda *_: torch.tensor([0, 0, 2, 3]))
+    settings = AS_GIVEN | with_weights("test_resnet", tmp_path) | {"epochs": 0}
+    summary = train(shapes, tmp_path / "run", settings=settings)
+    assert summary.same_classes == [["blue", "green"]] and summary.test_accuracy > 0.9

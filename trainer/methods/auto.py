@@ -89,9 +89,12 @@ class Auto(Extension):
             return False
         if self.context.has_trained_head:
             return True
-        given = SoftLabels(table.labels[:, None].long(), torch.ones_like(table.loss[:, None]))
+        labels = SoftLabels(table.labels[:, None].long(), torch.ones_like(table.loss[:, None]))
+        if probed:
+            labels = probed.soft_labels(table.class_count)
+            labels.classes[:, GIVEN] = table.labels  # the audit has one name for classes that look like one
         with self.context.training_features(self.network) as features:
-            self._fit_classifier(features, probed.soft_labels(table.class_count) if probed else given)
+            self._fit_classifier(features, labels)
         return True
 
     @torch.no_grad()
