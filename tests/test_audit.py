@@ -264,6 +264,15 @@ def test_unlabelled_rows_get_a_suggestion_and_no_label_moves_to_them(none):
     assert table["given_label"].to_pylist() == labels.tolist()
 
 
+@pytest.mark.parametrize("none", [None, "Not sure"])
+def test_an_unlabelled_row_without_features_gets_no_suggestion(none):
+    truth = np.arange(60) % 2
+    features = clusters(truth) * (np.arange(60) > 0)[:, None]
+    table = find_label_issues(features, [none, none, *"ab" * 29], unlabelled=none)
+    assert table["verdict"][:2].to_pylist() == ["clean", "mislabeled"]
+    assert table["suggested_label"][:2].to_pylist() == [none, "b"]
+
+
 @pytest.mark.parametrize(
     "wrap",
     [

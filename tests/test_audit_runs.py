@@ -112,6 +112,18 @@ def test_unlabelled_images_and_test_labels_are_judged(command, source, tmp_path)
     assert summary.evaluation_verdicts == {"test": {"clean": 21, "mislabeled": 1, "out_of_distribution": 0}}
 
 
+def test_a_damaged_unlabelled_image_gets_no_suggestion(source, tmp_path):
+    (source / "train/yellow").rename(source / "train/none")
+    data = pack(source / "train", tmp_path / "packed", unlabelled="none")
+    row = data.keys.to_pylist().index("none/3.jpg")
+    damage(tmp_path / "packed", [row])
+    audit(data.folder, tmp_path / "run", settings=AS_GIVEN)
+    run = RunFolder(tmp_path / "run")
+    for table in (pq.read_table(run.labels), refit(run, {})):
+        (damaged,) = (each for each in table.to_pylist() if each["key"] == "none/3.jpg")
+        assert (damaged["verdict"], damaged["suggested_label"]) == ("clean", "none")
+
+
 def test_labels_may_give_an_unlabelled_image_a_class_or_take_one_away(source, tmp_path):
     (source / "train/yellow").rename(source / "train/none")
     shutil.rmtree(source / "test")

@@ -4,12 +4,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from winnow.trainer.audit.evidence import CANDIDATES, GIVEN, NONE
+from winnow.trainer.audit.evidence import CANDIDATES, GIVEN, NONE, REST
 from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.runs.folder import VERDICTS
 
@@ -36,18 +37,18 @@ class Posterior(NamedTuple):
 
 class Verdicts(NamedTuple):
     verdict: NDArray[np.int64]  # positions in `VERDICTS`
-    suggested: NDArray[np.int64]
+    suggested: NDArray[np.int64]  # -1 for an unlabelled image that was not judged
     clean_probability: NDArray[np.float32]
     suggested_probability: NDArray[np.float32]
     no_class_probability: NDArray[np.float32]
 
 
 def judge(posterior: Posterior, labels: NDArray[np.integer]) -> Verdicts:
-    """An image with the label -1 has none, so it always gets a suggestion."""
+    """An image with the label -1 has none, so it gets a suggestion, unless it was not judged."""
     classes, probabilities = posterior.classes.cpu().numpy(), posterior.probabilities.cpu().numpy()
     rows, labelled = np.arange(len(labels)), labels >= 0
     clean, no_class = np.where(labelled, probabilities[:, GIVEN], 0), probabilities[:, NONE]
-    flagged = clean < SUSPECT_BELOW
+    flagged = np.where(labelled, clean < SUSPECT_BELOW, probabilities[:, REST] < 1)
     rivals = probabilities[:, CANDIDATES].copy()
     rivals[labelled, GIVEN] = -1
     column = np.where(flagged, rivals.argmax(axis=1), GIVEN)
@@ -64,9 +65,10 @@ def judge(posterior: Posterior, labels: NDArray[np.integer]) -> Verdicts:
 
 def verdict_columns(verdicts: Verdicts, given: pa.Array, classes: pa.Array) -> dict[str, object]:
     """The columns of labels.parquet that every audit has, after `key`."""
+    suggested = classes.take(pa.array(verdicts.suggested, mask=verdicts.suggested < 0))
     return {
         "given_label": given,
-        "suggested_label": classes.take(verdicts.suggested),
+        "suggested_label": pc.coalesce(suggested, given.cast(suggested.type)),
         "clean_probability": verdicts.clean_probability,
         "verdict": pa.array(VERDICTS).take(verdicts.verdict),
         "suggested_probability": verdicts.suggested_probability,
