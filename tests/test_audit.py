@@ -419,3 +419,17 @@ def test_trainings_evidence_is_judged_among_many_classes():
     table.settle(ONE_RANK)
     verdicts = judge(audit_table(table, False, ONE_RANK).posterior, labels.numpy())
     assert score_detection(verdicts, labels.numpy(), truth.numpy()).f1 > 0.8
+
+
+@pytest.mark.parametrize("together", [None, torch.arange(90) // 2])
+def test_only_long_passes_show_their_progress(together, caplog, monkeypatch):
+    truth = np.arange(90) % 3
+    samples = Samples(torch.tensor(truth), torch.zeros(90).long(), torch.arange(90), None, together)
+    caplog.set_level(logging.INFO, "winnow")
+    audit_features(clusters(truth), samples, 3, ONE_RANK)
+    assert not caplog.text
+    monkeypatch.setattr("winnow.trainer.telemetry.console._SECONDS_BETWEEN_LINES", 0)
+    audit_features(clusters(truth), samples, 3, ONE_RANK)
+    before_rounds = caplog.text.partition("judging labels")[0]
+    for title in ("preparing the probe", "fitting the probe", "learning labels", "scoring images"):
+        assert f"{title}: 100%" in before_rounds

@@ -20,13 +20,13 @@ class Nearness(NamedTuple):
 def nearness(features: Features, groups: Tensor, pooled: SoftLabels, count: int, ranks: Ranks) -> Nearness:
     """`pooled` holds the beliefs about each group of copies, at the row that names the group."""
     sums = pooled.weights.new_zeros(count + 1, features.shape[1])
-    for rows, chunk in own_chunks(features, groups, ranks):
+    for rows, chunk in own_chunks(features, groups, ranks, "averaging classes"):
         sums += pooled.weighted_sums(rows, chunk, count + 1)
     sums = ranks.sum(sums)
     squared_lengths = sums.square().sum(dim=1)
 
     found = Nearness(torch.zeros_like(groups), *sums.new_zeros(2, len(groups)))
-    for rows, chunk in own_chunks(features, groups, ranks):
+    for rows, chunk in own_chunks(features, groups, ranks, "comparing with classes"):
         own, products = pooled.dense(groups[rows], count + 1), dot_products(chunk, sums)
         # An image is in the means of only these few classes.
         classes = pooled.classes[groups[rows]]

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from winnow.trainer.audit.features import with_progress
 from winnow.trainer.audit.ridge import Moments
 from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.models.feature_file import Chunk, FeatureFile
@@ -66,7 +67,7 @@ class FoldedRidge:
         self._basis = torch.block_diag(basis.float(), self._mean.new_ones(1, 1))
 
         grams = self._basis.new_zeros(_FOLDS, *self._basis.shape)
-        for fold, _, part in self._fitted_parts():
+        for fold, _, part in self._fitted_parts("fitting the probe"):
             part = part @ self._basis
             grams[fold].addmm_(part.T, part)
         self._grams = _of_other_folds(ranks.sum(grams))
@@ -77,7 +78,7 @@ class FoldedRidge:
     def moments(self, targets: SoftLabels, class_count: int) -> Moments:
         """The products are [folds, classes, width + 1], each over the other folds."""
         products = self._mean.new_zeros(_FOLDS, class_count, len(self._basis))
-        for fold, rows, part in self._fitted_parts():
+        for fold, rows, part in self._fitted_parts("learning labels"):
             products[fold] += targets.weighted_sums(rows, part, class_count)
         means = self._ranks.sum(products)[:, :, -1].sum(dim=0) / self._count
         uncentred = _of_other_folds(products) @ self._basis
@@ -106,8 +107,8 @@ class FoldedRidge:
                 scores[inside] = self._centred(chunk[inside]) @ weights[fold]
             yield rows, scores
 
-    def _fitted_parts(self) -> Iterator[tuple[int, Tensor, Tensor]]:
-        for rows, chunk in self._features:
+    def _fitted_parts(self, title: str) -> Iterator[tuple[int, Tensor, Tensor]]:
+        for rows, chunk in with_progress(self._features, title, len(self._fitted), self._ranks):
             for fold in range(_FOLDS):
                 inside = self._fitted[rows] & (self._folds[rows] == fold)
                 yield fold, rows[inside], self._centred(chunk[inside])

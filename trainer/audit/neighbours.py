@@ -61,7 +61,7 @@ def _cells(features: Features, rows: Tensor, ranks: Ranks, library: str) -> Tens
     )
     centres = ranks.broadcast(torch.as_tensor(k_means.fit(sample).cluster_centers_, device=rows.device))
     cells = rows.new_zeros(len(rows), 2)
-    for places, chunk in own_chunks(features, rows, ranks):
+    for places, chunk in own_chunks(features, rows, ranks, "sorting into cells"):
         cells[places] = _search(centres, chunk, 2, library)[1]
     return ranks.merge(cells)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from winnow.data_pipelines.randomness import keyed_rng
 from winnow.trainer.audit.constants import DEFAULTS, Constants
 from winnow.trainer.audit.evidence import CANDIDATES
-from winnow.trainer.audit.features import Features, own_chunks, read_rows
+from winnow.trainer.audit.features import Features, own_chunks, read_rows, with_progress
 from winnow.trainer.audit.folds import FoldedRidge
 from winnow.trainer.audit.products import dot_products
 from winnow.trainer.audit.ridge import Moments, Ridge
@@ -47,7 +47,7 @@ def kernel_features(
     # The diagonal is a little over one, because look-alike landmarks would make the matrix singular.
     factor = torch.linalg.cholesky(kernel(landmarks).double().fill_diagonal_(1.01), upper=True)
     lifted = FeatureFile(len(landmarks), ranks.device)
-    for rows, chunk in own_chunks(features, groups, ranks):
+    for rows, chunk in own_chunks(features, groups, ranks, "preparing the probe"):
         lifted.append(rows, kernel(F.normalize(chunk - mean, dim=1)))
     return lifted, torch.linalg.inv(factor)
 
@@ -91,9 +91,8 @@ class Probe:
         floors = max(0, correlations[penalty]) ** 2 * moments.means
         width = min(count, _CANDIDATES)
         classes, scores = labels.new_zeros(len(labels), width), stretch.new_zeros(len(labels), width + 2)
-        for rows, dense in self._ridge.held_out_scores(
-            moments, _PENALTIES.index(penalty), targets, self._groups
-        ):
+        held_out = self._ridge.held_out_scores(moments, _PENALTIES.index(penalty), targets, self._groups)
+        for rows, dense in with_progress(held_out, "scoring images", len(labels), self._ranks):
             classes[rows], scores[rows] = _candidates(dense.add_(floors).mul_(stretch), labels[rows], width)
         return self._ranks.merge(classes), self._ranks.merge(scores)
 

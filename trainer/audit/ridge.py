@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from winnow.trainer.audit.features import with_progress
 from winnow.trainer.audit.products import dot_products
 from winnow.trainer.audit.soft_labels import SoftLabels
 from winnow.trainer.models.feature_file import Chunk, FeatureFile
@@ -48,7 +49,7 @@ class Ridge:
         self.mean = (total[:-1] / self._count).float()
 
         gram = total.new_zeros(features.width, features.width)
-        for _, chunk in self._fitted_rows():
+        for _, chunk in self._fitted_rows("fitting the probe"):
             columns = chunk.T.contiguous()
             for start in range(0, features.width, _BAND):
                 band = slice(start, start + _BAND)
@@ -59,7 +60,7 @@ class Ridge:
         self._gains = 1 / (variances.relu() + penalties[:, None] * (variances.sum() / self._count + 1e-9))
 
         self._leverages = self._gains.new_zeros(len(fitted), len(penalties))
-        for rows, chunk in self._fitted_rows():
+        for rows, chunk in self._fitted_rows("holding images out"):
             self._leverages[rows] = (
                 dot_products(chunk, self._axes).square_() @ self._gains.T + 1 / self._count
             )
@@ -67,7 +68,7 @@ class Ridge:
 
     def moments(self, targets: SoftLabels, class_count: int) -> Moments:
         products, totals = self.mean.new_zeros(class_count, len(self.mean)), self.mean.new_zeros(class_count)
-        for rows, chunk in self._fitted_rows():
+        for rows, chunk in self._fitted_rows("learning labels"):
             products += targets.weighted_sums(rows, chunk, class_count)
             totals.index_add_(0, targets.classes[rows].flatten(), targets.weights[rows].flatten())
         return Moments(self._ranks.sum(products) @ self._axes.T, self._ranks.sum(totals) / self._count)
@@ -93,8 +94,8 @@ class Ridge:
             scores.scatter_add_(1, targets.classes[own], -leverage * targets.weights[own])
             yield rows, scores.div_((1 - leverage).clamp(min=1e-3))
 
-    def _fitted_rows(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def _fitted_rows(self, title: str) -> Iterator[tuple[Tensor, Tensor]]:
         return (
             (rows[self._fitted[rows]], chunk[self._fitted[rows]].sub_(self.mean))
-            for rows, chunk in self._features
+            for rows, chunk in with_progress(self._features, title, len(self._fitted), self._ranks)
         )
