@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image, ImageEnhance
 
+from tests.processes import Assign
 from tests.test_faults import damage
 from tests.tiny import TINY, with_weights
 from winnow import WinnowError, audit, pack, predict, train
@@ -42,7 +43,14 @@ def test_audit_writes_the_same_table_on_one_rank_and_on_two(shapes, jobs, tmp_pa
     settings = {"runtime.precision": "fp32"}
     first, second = tmp_path / "one/run", tmp_path / "two/run"
     summary = audit(shapes, first, settings=TINY | settings)
-    job = jobs.start(ranks=2, settings=settings | {"audit_only": True, "model.weights": None}, out=second)
+    # With chunks of the usual size, the first rank would have all of the probe's rows.
+    chunks = [
+        Assign(f"winnow.trainer.{name}", "CHUNK_ROWS", 16)
+        for name in ("audit.features", "models.feature_file")
+    ]
+    job = jobs.start(
+        *chunks, ranks=2, settings=settings | {"audit_only": True, "model.weights": None}, out=second
+    )
     assert "Reusing" not in job.expect(0)
     for name in ("labels.parquet", "evaluation_labels.parquet"):
         one, two = (pq.read_table(folder / name).to_pydict() for folder in (first, second))
