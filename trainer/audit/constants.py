@@ -1,4 +1,4 @@
-"""The audit's constants. `python -m benchmarks audit.sensitivity` measures how much each of them matters."""
+"""The constants whose effects `python -m benchmarks audit.sensitivity` measures. Others stand where used."""
 
 from typing import NamedTuple
 

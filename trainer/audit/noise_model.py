@@ -21,9 +21,10 @@ The first term of "none" is a group of foreign images, and the second a lone str
 
 rho is the share of labels that are plausible guesses, which go wrong mostly on hard images. epsilon is the
 share of random slips. C[c, l] is the share of class c that gets the label l if the two are a confused pair,
-and otherwise zero. s, gamma, omega, rho and epsilon maximise the likelihood under weak priors, in turn with
-counting C. s0 is the s that the spread of the margins predicts, and the centre of its prior. sigma is the
-spread of t in the set, and at least tau. a, kappa and tau are in constants.py.
+and otherwise zero. s, gamma, omega, rho and epsilon maximise the likelihood under the priors in `_prior`, in
+turn with counting C. Those of s and omega are narrow. s0 is the s that the spread of the margins predicts,
+and the centre of its prior. sigma is the spread of t in the set, and at least tau. a, kappa and tau are in
+constants.py. The priors, the factor in s0 and the least counts of a pair are fixed in this module.
 
 Each image has a few candidate classes, and one score for all the others. Nothing is samples x classes.
 """
