@@ -63,7 +63,7 @@ def _labels(summary: Summary) -> Iterator[str]:
         if flagged := sum(counts.values()) - counts["clean"]:
             yield f"{flagged:,} of {sum(counts.values()):,} {split} labels look wrong."
     if summary.unlabelled:
-        yield f"{summary.unlabelled:,} unlabelled images have a suggestion."
+        yield f"{summary.unlabelled:,} images are unlabelled. Each that could be read has a suggestion."
     if summary.damaged_images:
         yield f"{summary.damaged_images:,} damaged images were left out."
 
