@@ -13,7 +13,7 @@ from winnow.trainer.runs.review_table import ReviewTable
 Apply = Literal["reviewed", "confident", "all"]
 # The most chance that a sure suggestion leaves to the given label, and to all other answers together. The
 # second is far lower because the audit understates it: by three to five times on the benchmarks' data.
-_MOST_FOR_GIVEN, _MOST_FOR_OTHERS = 0.1, 0.006
+_MOST_FOR_GIVEN, _MOST_FOR_OTHERS = 0.07, 0.006
 
 
 @dataclass(frozen=True)
