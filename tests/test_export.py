@@ -110,10 +110,10 @@ def test_paths_are_left_out_where_they_are_not_known(tmp_path):
 
 def test_with_no_decisions_only_sure_suggestions_apply_and_nothing_is_dropped(audit):
     # Sure; the label may be right; a third class may be.
-    for name, chances in [("clean", (0.08, 0.2, 0.01)), ("suggested", (0.915, 0.8, 0.95))]:
+    for name, chances in [("clean", (0.06, 0.2, 0.01)), ("suggested", (0.935, 0.8, 0.95))]:
         change_column(audit, f"{name}_probability", lambda _, chances=chances: (chances * 14)[:40])
     suspects = rows_with(audit, "mislabeled")
-    sure = {row["key"]: row["suggested_label"] for row in suspects if row["clean_probability"] == 0.08}
+    sure = {row["key"]: row["suggested_label"] for row in suspects if row["clean_probability"] == 0.06}
     assert 0 < len(sure) < len(suspects)
     assert exported_changes(audit) == sure
     assert exported_changes(audit, apply="reviewed") == {}
