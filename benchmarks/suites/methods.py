@@ -56,6 +56,7 @@ def mixture(bench: Bench) -> Table:
     tasks: dict[str, tuple[Path, Settings]] = {
         "CIFAR-10, look-alikes": (look_alikes, {}),
         "The same, on Clothing-1M's schedule": (look_alikes, _CLOTHING_SCHEDULE),
+        "The same, with 3 epochs of warm-up": (look_alikes, _CLOTHING_SCHEDULE | {"warmup_epochs": 3}),
         "CIFAR-10N `aggre`": (datasets.cifar10n(bench, "aggre", *sizes), {}),
         "CIFAR-10, true labels": (datasets.cifar10n(bench, "clean", *sizes), {}),
         "grocery81, class to class": (_grocery(bench), datasets.noise("asymmetric", 0.3)),

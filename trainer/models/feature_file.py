@@ -55,9 +55,15 @@ class FeatureFile:
         """This rank's share of a few thousand random rows. The first rows may all be of one class."""
         draws = torch.from_numpy(keyed_rng("sample").random(len(among))).to(self.device)
         chosen = among & (draws * among.sum() < _SAMPLED_ROWS)
-        parts = [(chosen.new_zeros(0, dtype=torch.long), torch.zeros(0, self.width, device=self.device))]
-        parts += [(rows[chosen[rows]], features[chosen[rows]]) for rows, features in self]
-        return torch.cat([rows for rows, _ in parts]), torch.cat([features for _, features in parts])
+        own = torch.cat([chosen.new_zeros(0, dtype=torch.long), *self._rows])
+        own = own[chosen[own]]
+        # Filled in place. Small pieces kept between the chunks would pin gigabytes of freed memory.
+        found, end = torch.empty(len(own), self.width, device=self.device), 0
+        for rows, features in self:
+            part = features[chosen[rows]]
+            found[end : end + len(part)] = part
+            end += len(part)
+        return own, found
 
     def gather(self, wanted: NDArray[np.int64], ranks: Ranks) -> Tensor:
         """The features of some rows, given in rising order, from all ranks. Zeros where there are none."""
