@@ -433,3 +433,16 @@ def test_only_long_passes_show_their_progress(together, caplog, monkeypatch):
     before_rounds = caplog.text.partition("judging labels")[0]
     for title in ("preparing the probe", "fitting the probe", "learning labels", "scoring images"):
         assert f"{title}: 100%" in before_rounds
+
+
+def test_the_verdicts_do_not_depend_on_how_many_rows_are_taken_at_once(monkeypatch):
+    rng = np.random.default_rng(0)
+    truth = rng.integers(4, size=300)
+    features = rng.standard_normal((4, 32))[truth] + rng.standard_normal((300, 32))
+    features[-30:], truth[-30:] = features[:30], truth[:30]
+    labels = np.where(rng.random(300) < 0.3, (truth + 1) % 4, truth)
+    whole = find_label_issues(features, labels)["clean_probability"].to_numpy()
+    monkeypatch.setattr("winnow.trainer.audit.soft_labels._GROUPS_AT_ONCE", 40)
+    monkeypatch.setattr("winnow.trainer.audit.noise_model._CHUNK", 70)
+    in_parts = find_label_issues(features, labels)["clean_probability"].to_numpy()
+    assert (whole < 0.5).sum() > 50 and in_parts == pytest.approx(whole, abs=1e-5)

@@ -114,8 +114,8 @@ class NoiseModel:
             self._weights @ (evidence.predicted != classes[:, GIVEN]).double() / self._weights.sum()
         )
         self.parameters = Parameters(*self._prior.mean)._replace(slips=disagreement.clamp(0.02, 0.9).logit())
-        at_face_value = F.one_hot(self._scores[:, CANDIDATES].argmax(dim=1), classes.shape[1])
-        self._count_pairs(at_face_value.double())
+        at_face_value = F.one_hot(self._scores[:, CANDIDATES].argmax(dim=1), classes.shape[1]).double()
+        self._count_pairs(at_face_value)
 
     def fit(self) -> Tensor:
         """Returns the posterior, [samples, candidates + 2]."""
@@ -126,15 +126,18 @@ class NoiseModel:
             self._maximise(rows)
             posterior, not_guessed = self._infer()
             self._count_pairs(not_guessed)
-        return posterior.float()
+        return posterior
 
     def losses(self) -> Tensor:
         """-log P(y = l) before the label is seen."""
         chances = (self._true_class(self.parameters, terms) for terms in self._chunks())
         return torch.cat([(part.sum(dim=1) / part[:, GIVEN]).log().float() for part in chances])
 
+    def _row_chunks(self) -> tuple[Tensor, ...]:
+        return torch.arange(len(self._classes), device=self._classes.device).split(_CHUNK)
+
     def _chunks(self) -> Iterator[_Terms]:
-        return map(self._terms, torch.arange(len(self._classes), device=self._classes.device).split(_CHUNK))
+        return map(self._terms, self._row_chunks())
 
     def _terms(self, rows: Tensor) -> _Terms:
         classes = self._classes[rows]
@@ -205,24 +208,29 @@ class NoiseModel:
         for terms in self._chunks():
             joint, not_guessed = self._joint(self.parameters, terms)
             total = joint.sum(dim=1, keepdim=True)
-            posteriors.append(joint / total)
+            posteriors.append((joint / total).float())
             parts.append(not_guessed / total)
         return torch.cat(posteriors), torch.cat(parts)
 
     def _count_pairs(self, beliefs: Tensor) -> None:
         """C. An image is left out of its own C, or every error of the evidence would pass for a pair."""
-        classes, weights, count = self._classes, self._weights[:, None], len(self._shares)
-        weighted, own = beliefs * weights, beliefs * (weights > 0)
-        of_pair = totals(self._pair_of, weighted, int(self._pair_of.max()) + 1)[self._pair_of]
-        of_class = totals(classes, weighted, count)[classes]
-        of_label, constants = self._sizes[classes[:, :1]], self._constants
-        needed = (constants.pair_share * of_class).clamp(
-            constants.look_alike_share * of_label, (constants.label_share * of_label).clamp(min=4.5)
-        )
-        is_pair = of_pair > needed.clamp(min=2.5)
-        is_pair[:, GIVEN] = False
-        self._pairs = is_pair * (of_pair - own).relu() / ((of_class - own).relu() + 1)
-        self._paired = totals(classes, is_pair * weighted / (of_class + 1), count)
+        constants, weighted = self._constants, beliefs * self._weights[:, None]
+        by_pair = totals(self._pair_of, weighted, int(self._pair_of.max()) + 1)
+        by_class = totals(self._classes, weighted, len(self._shares))
+        self._pairs, self._paired = torch.empty_like(weighted), torch.zeros_like(by_class)
+        for rows in self._row_chunks():
+            classes, own = self._classes[rows], beliefs[rows] * (self._weights[rows, None] > 0)
+            of_pair, of_class = by_pair[self._pair_of[rows]], by_class[classes]
+            of_label = self._sizes[classes[:, :1]]
+            needed = (constants.pair_share * of_class).clamp(
+                constants.look_alike_share * of_label, (constants.label_share * of_label).clamp(min=4.5)
+            )
+            is_pair = of_pair > needed.clamp(min=2.5)
+            is_pair[:, GIVEN] = False
+            self._pairs[rows] = is_pair * (of_pair - own).relu() / ((of_class - own).relu() + 1)
+            self._paired.index_add_(
+                0, classes.flatten(), (is_pair * weighted[rows] / (of_class + 1)).flatten()
+            )
 
 
 def _typicality_densities(typicality: Tensor, scale: Scale, tau: float) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _SPARSE_FROM = 256  # classes
+_GROUPS_AT_ONCE = 100_000
 
 
 class SoftLabels(NamedTuple):
@@ -44,16 +45,19 @@ class SoftLabels(NamedTuple):
 
     def pooled(self, groups: Tensor, shares: Tensor, class_count: int) -> "SoftLabels":
         """At the row that names each group, the sum of its members' labels times their `shares`."""
-        pairs, place = (groups[:, None] * class_count + self.classes).unique(return_inverse=True)
-        totals = self.weights.new_zeros(len(pairs))
-        totals.index_add_(0, place.flatten(), (self.weights * shares[:, None]).flatten())
-        order = totals.argsort(descending=True, stable=True)
-        order = order[(pairs[order] // class_count).argsort(stable=True)]
-        pairs, totals = pairs[order], totals[order]
-        rows = pairs // class_count
-        columns = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
-        kept = columns < self.classes.shape[1]  # the likeliest classes of each group
         classes, weights = torch.zeros_like(self.classes), torch.zeros_like(self.weights)
-        classes[rows[kept], columns[kept]] = pairs[kept] % class_count
-        weights[rows[kept], columns[kept]] = totals[kept]
+        for start in range(0, len(groups), _GROUPS_AT_ONCE):
+            members = (groups >= start) & (groups < start + _GROUPS_AT_ONCE)
+            codes = groups[members, None] * class_count + self.classes[members]
+            pairs, place = codes.unique(return_inverse=True)
+            totals = self.weights.new_zeros(len(pairs))
+            totals.index_add_(0, place.flatten(), (self.weights[members] * shares[members, None]).flatten())
+            order = totals.argsort(descending=True, stable=True)
+            order = order[(pairs[order] // class_count).argsort(stable=True)]
+            pairs, totals = pairs[order], totals[order]
+            rows = pairs // class_count
+            columns = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
+            kept = columns < self.classes.shape[1]  # the likeliest classes of each group
+            classes[rows[kept], columns[kept]] = pairs[kept] % class_count
+            weights[rows[kept], columns[kept]] = totals[kept]
         return SoftLabels(classes, weights)
