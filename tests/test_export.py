@@ -16,13 +16,13 @@ from tests.fake_runs import FORMULA, change_column, exported_changes, make_datas
 from tests.servers import library
 from winnow.data_pipelines.errors import WinnowError
 from winnow.data_pipelines.index import Dataset
+from winnow.data_pipelines.loading.views import timm_crop_share
 from winnow.data_pipelines.packing.pack import pack
 from winnow.data_pipelines.sources.table import read_labels
 from winnow.data_pipelines.storage import locate
 from winnow.data_pipelines.tables import read_parquet, write_csv, write_parquet
 from winnow.trainer.cli import main
 from winnow.trainer.commands.export import export
-from winnow.trainer.commands.export.model import _crop_pct
 from winnow.trainer.models.weights import load_delivered_model
 from winnow.trainer.runs.decisions import Change, Decisions, decisions_path
 from winnow.trainer.runs.label_table import LabelTable
@@ -356,7 +356,7 @@ def test_a_missing_onnx_extra_is_named_and_nothing_is_written(tmp_path, dataset,
 @pytest.mark.parametrize(("size", "side"), [(96, 32), (64, 32), (224, 256), (160, 352)])
 def test_timm_crops_the_square_that_training_saw(size, side):
     ramp = np.broadcast_to(np.arange(side, dtype=np.float32) + 0.5, (side, side))
-    crop = timm.data.create_transform(size, crop_pct=_crop_pct(size, 0.875), normalize=False)
+    crop = timm.data.create_transform(size, crop_pct=timm_crop_share(size, 0.875), normalize=False)
     resize, centre = crop.transforms[:2]
     row = np.array(centre(resize(Image.fromarray(ramp.copy()))))[0] / side
     assert row.mean() == pytest.approx(0.5, abs=1e-4)

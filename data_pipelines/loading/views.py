@@ -17,6 +17,12 @@ def short_side_for(size: int, crop_share: float) -> int:
     return max(_USUAL_SHORT_SIDE, math.ceil(size / crop_share))
 
 
+def timm_crop_share(size: int, crop_share: float) -> float:
+    """The nearest share that timm crops centrally: it resizes to floor(size / share), then cuts margins."""
+    margin = round(size * (1 / crop_share - 1) / 2)
+    return math.floor(10_000 * size / (size + 2 * margin)) / 10_000
+
+
 @dataclass(frozen=True)
 class Framing:
     size: int  # of the decoded square, in pixels

@@ -1,13 +1,13 @@
 """The delivered model, for people who do not have Winnow."""
 
 import json
-import math
 from pathlib import Path
 
 import torch
 from timm.models import save_for_hf
 
 from winnow.data_pipelines.errors import import_extra
+from winnow.data_pipelines.loading.views import timm_crop_share
 from winnow.trainer.models.weights import load_delivered_model
 from winnow.trainer.runs.folder import RunFolder, RunInfo
 
@@ -49,13 +49,7 @@ def _preprocessing(info: RunInfo) -> dict[str, object]:
         "input_size": (3, info.image_size, info.image_size),
         "mean": info.mean,
         "std": info.std,
-        "crop_pct": _crop_pct(info.image_size, info.crop_share),
+        "crop_pct": timm_crop_share(info.image_size, info.crop_share),
         "crop_mode": "center",
         "interpolation": "bicubic" if info.bicubic else "bilinear",
     }
-
-
-def _crop_pct(size: int, share: float) -> float:
-    """timm resizes to floor(size / this) and then crops. Margins of whole pixels keep that crop central."""
-    margin = round(size * (1 / share - 1) / 2)
-    return math.floor(10_000 * size / (size + 2 * margin)) / 10_000

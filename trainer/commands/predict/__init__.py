@@ -47,7 +47,7 @@ def predict(
     with scratch_spool() as spool:
         inputs = open_images(images, Hints(images=images_folder(image_folder)), spool)
         classifier = Classifier(RunFolder(run), model)
-        classifier.keep_detail()
+        classifier.match_export()
         ranking = classifier.rank(inputs, top_k)
     if not ranking.entries:
         raise nothing_usable(inputs.name, "image", ranking.left_out)

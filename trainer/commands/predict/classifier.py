@@ -14,7 +14,7 @@ from tqdm import tqdm
 from winnow.data_pipelines.images import PreparedImage
 from winnow.data_pipelines.index import image_digest
 from winnow.data_pipelines.loading.decoders import make_decoder
-from winnow.data_pipelines.loading.views import CENTRAL, Framing, short_side_for
+from winnow.data_pipelines.loading.views import CENTRAL, Framing, short_side_for, timm_crop_share
 from winnow.data_pipelines.prefetch import map_ahead
 from winnow.data_pipelines.sources.base import Entry
 from winnow.trainer.commands.predict.inputs import Inputs, LeftOut
@@ -54,9 +54,10 @@ class Classifier:
         in_int8 = own_model is None and use_int8(runtime, self._device)
         self._fast = with_int8(self._network, self._bf16) if in_int8 else self._network
 
-    def keep_detail(self) -> None:
-        """Shrink images less than `pack` did. Its JPEG changes close answers, and an export sees none."""
-        info = self.info
+    def match_export(self) -> None:
+        """Crop as timm does, and shrink images less than `pack` did, whose JPEG changes close answers."""
+        share = timm_crop_share(self.info.image_size, self.info.crop_share)
+        info = self.info = self.info.model_copy(update={"crop_share": share})
         if (info.short_side or info.image_size) >= info.image_size:  # or the model learnt from blurred images
             side = short_side_for(_DETAIL * info.image_size, info.crop_share)
             self.info = info.model_copy(update={"short_side": max(side, info.short_side or 0)})
