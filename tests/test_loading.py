@@ -38,6 +38,7 @@ def test_pillows_threads_take_one_core_each_and_leave_other_threads_alone(reques
     decoder = make_decoder("pillow", CPU, 2)
     decoder(*smooth_photographs(), 8)
     assert decoder._pool.submit(torch.get_num_threads).result() == 1
+    decoder._pool.shutdown()  # or its second thread may still be starting
     with ThreadPoolExecutor(1) as later:
         assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 3
 
